@@ -3,6 +3,8 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
+use prefetch_index::prefetch_index;
+
 /// A set of row numbers, at one bit each. It grows as rows are inserted.
 #[derive(Default)]
 pub struct RowBitSet(Vec<u64>);
@@ -41,14 +43,17 @@ impl RowBitSet {
     pub fn insert_and_list_those_below(&mut self, end: u32, rows: &[u32], added: &mut Vec<u32>) {
         self.grow_to(end);
         added.resize(rows.len(), 0);
-        let mut count = 0;
+        let (words, slots, mut count) = (&mut self.0[..], &mut added[..], 0);
+        // Each turn of the loop below depends on the last, so its cache misses would not overlap.
+        rows.iter().for_each(|&row| prefetch_index(&*words, locate(row).0));
         for &row in rows {
             let (word, bit) = select_unpredictable(row < end, locate(row), (0, 0));
-            if let Some(word) = self.0.get_mut(word) {
+            if let Some(word) = words.get_mut(word) {
                 // Always write the row, and count it only if it is new, to avoid a branch.
-                added[count] = row;
-                count += usize::from(!*word & bit != 0);
-                *word |= bit;
+                let before = *word;
+                *word = before | bit;
+                slots[count] = row;
+                count += usize::from(!before & bit != 0);
             }
         }
         added.truncate(count);

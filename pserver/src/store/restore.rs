@@ -4,7 +4,7 @@ use prefetch_index::prefetch_index;
 
 use super::dirty_tracker::DirtyTracker;
 use super::index::IndexBuilder;
-use super::rows::{RowChunks, key_of};
+use super::rows::{RowChunks, copy_whole_row, key_of};
 use super::{Allocator, KeyedRows};
 use crate::Error;
 use crate::vectors::with_widest_simd;
@@ -66,7 +66,7 @@ impl SetRestorer {
                         prefetch_index(values, later.position as usize * row_len + row_len - 1);
                     }
                     let source = &values[position as usize * row_len..][..row_len];
-                    copy_short(view.get_mut(row).expect("a picked row is in the set"), source);
+                    copy_whole_row(view.get_mut(row).expect("a picked row is in the set"), source);
                     depths[view.chunk_of(row)] = depth;
                     self.index.add(key_of(source), row)?;
                 }
@@ -82,22 +82,5 @@ impl SetRestorer {
         // Rows from the checkpoint's own file are in no row file.
         depths.retain(|&depth| depth > 0);
         Ok(index.map(|index| KeyedRows::from_parts(rows, index, DirtyTracker::with_depths(depths))))
-    }
-}
-
-/// Copies a row. A row of the usual lengths is copied as two pieces of a constant length, which may
-/// overlap, because calling `memcpy` would take longer than the copy.
-#[inline(always)]
-fn copy_short(target: &mut [f32], source: &[f32]) {
-    let mut copy_ends = |len: usize| {
-        let last = source.len() - len;
-        target[..len].copy_from_slice(&source[..len]);
-        target[last..][..len].copy_from_slice(&source[last..]);
-    };
-    match source.len() {
-        4..8 => copy_ends(4),
-        8..16 => copy_ends(8),
-        16..=32 => copy_ends(16),
-        _ => target.copy_from_slice(source),
     }
 }

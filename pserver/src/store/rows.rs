@@ -117,6 +117,23 @@ pub fn key_of(row: &[f32]) -> u64 {
     bytemuck::cast([row[0], row[1]])
 }
 
+/// Copies a row with its key. A row of the usual lengths is copied as two pieces of a constant length, which may
+/// overlap, because calling `memcpy` would take longer than the copy.
+#[inline(always)]
+pub fn copy_whole_row(target: &mut [f32], source: &[f32]) {
+    let mut copy_ends = |len: usize| {
+        let last = source.len() - len;
+        target[..len].copy_from_slice(&source[..len]);
+        target[last..][..len].copy_from_slice(&source[last..]);
+    };
+    match source.len() {
+        4..8 => copy_ends(4),
+        8..16 => copy_ends(8),
+        16..=32 => copy_ends(16),
+        _ => target.copy_from_slice(source),
+    }
+}
+
 impl RowChunks {
     pub fn new(row_len: usize, allocator: Allocator) -> Self {
         let chunk_rows = (allocator.chunk_config.chunk_len / row_len).max(1) as u32;

@@ -2,11 +2,11 @@
 
 use outrigger_transport::Pool;
 
-use super::rows::RowChunks;
+use super::rows::{RowChunks, copy_whole_row};
 use crate::Error;
 
 /// A row is prefetched this many rows before it is copied, so that cache misses overlap.
-const PREFETCH_DISTANCE: usize = 32;
+const PREFETCH_DISTANCE: usize = 64;
 
 /// What a set needs to return to its base version, which is that of its last snapshot or load.
 pub struct UndoLog {
@@ -52,7 +52,10 @@ impl UndoLog {
                     view.prefetch(later, row_len);
                 }
                 entry[0] = f32::from_bits(row);
-                entry[1..].copy_from_slice(rows.get(row));
+                copy_whole_row(
+                    &mut entry[1..],
+                    view.get(row, row_len).expect("the row is in the set"),
+                );
             }
         }
         Ok(())
