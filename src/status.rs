@@ -46,7 +46,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    let flags::Shards { dense, sparse } = flags.pservers.shards()?;
+    let flags::Shards { dense, sparse, .. } = flags.pservers.shards()?;
     let addresses = [dense, sparse].concat();
     let options = flags.connection.options(SERVICE)?;
     let mut observer = Observer::new(&addresses, &options, flags.timeout)?;
