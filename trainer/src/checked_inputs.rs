@@ -24,6 +24,8 @@ pub(crate) struct CheckedInputs {
     pub start: Option<StartingModel>,
     /// The path and identity of the starting model, if the job has one.
     pub pinned_start: Option<PinnedModel>,
+    /// Whether the rank's folder had settings, which then proved equal to these.
+    pub is_folder_checked: bool,
 }
 
 impl CheckedInputs {
@@ -64,7 +66,7 @@ impl CheckedInputs {
         };
         let start_identity = pinned_start.as_ref().map(|pinned| pinned.identity.as_str());
         let mut settings = Settings::new(options, model, start_identity);
-        settings.check_folder(folder)?;
+        let is_folder_checked = settings.check_folder(folder)?;
         if let Some(job) = stored_job {
             settings.check_published(&job.settings)?;
         }
@@ -83,6 +85,6 @@ impl CheckedInputs {
         if !options.has_own_data {
             settings.share_train_files(&train_files);
         }
-        Ok(Self { settings, train_files, test_files, start, pinned_start })
+        Ok(Self { settings, train_files, test_files, start, pinned_start, is_folder_checked })
     }
 }

@@ -1,5 +1,7 @@
 //! A rank's own folder under the save directory. Files appear in it whole or not at all.
 //!
+//! A job can do without any of these files, so a damaged one counts as missing.
+//!
 //! The folder is not locked: a frozen trainer must not keep its replacement out.
 
 use std::fs::{self, File};
@@ -19,8 +21,11 @@ use crate::json::{seal, unseal};
 const DRAFT_PREFIX: &str = "draft-";
 /// The prefix of a draft that lies in one of the user's folders.
 const OUTPUT_DRAFT_PREFIX: &str = ".outrigger-draft-";
+/// How often a file is written at most, if its draft is lost or damaged each time.
+const MAX_WRITE_ATTEMPTS: u32 = 3;
 
 /// The folder `trainer-N`, in which a rank keeps its settings, its data cache and its result.
+#[derive(Clone)]
 pub(crate) struct Folder {
     path: PathBuf,
 }
@@ -40,31 +45,62 @@ impl Folder {
 
     /// Creates a draft: a temporary file that disappears unless it is given to [`publish`].
     pub fn draft(&self) -> Result<NamedTempFile> {
+        if !self.path.exists() {
+            tracing::warn!("{} has vanished; making it again", Location::file(&self.path));
+            outrigger_disk::create_folder(&self.path).map_err(Error::storage(&self.path))?;
+        }
         draft_in(&self.path, DRAFT_PREFIX)
     }
 
     /// Stores `content` atomically in the file `name`, with a checksum.
     pub fn write_json(&self, name: &str, content: &impl Serialize) -> Result<()> {
         let path = self.path.join(name);
-        let mut draft = self.draft()?;
-        draft
-            .write_all(&seal(content))
-            .and_then(|()| publish(draft, &path))
-            .map_err(Error::storage(&path))
+        write_until_intact(|| {
+            let mut draft = self.draft()?;
+            draft
+                .write_all(&seal(content))
+                .and_then(|()| publish(draft, &path))
+                .map_err(Error::storage(&path))
+        })
     }
 
-    /// Returns what [`Self::write_json`] stored under `name`, or `None` if there is no such file.
+    /// Whether the file `name` is there, intact or not.
+    pub fn has(&self, name: &str) -> bool {
+        self.path.join(name).exists()
+    }
+
+    /// Returns what [`Self::write_json`] stored under `name`, or `None` if the file is missing or
+    /// damaged.
     pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let path = self.path.join(name);
         match fs::read(&path) {
-            Ok(bytes) => unseal(&bytes).map(Some).ok_or_else(|| {
-                Location::file(&path)
-                    .refuse("the file is damaged; remove it and run the same command again")
-            }),
+            Ok(bytes) => {
+                let content = unseal(&bytes);
+                if content.is_none() {
+                    tracing::warn!("{} is damaged; going on without it", Location::file(&path));
+                }
+                Ok(content)
+            }
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(cause) => Err(Error::Storage { path, cause }),
         }
     }
+}
+
+/// Calls `write`, and calls it again if its draft vanished or was damaged before it got its name.
+pub(crate) fn write_until_intact<T>(mut write: impl FnMut() -> Result<T>) -> Result<T> {
+    for _ in 1..MAX_WRITE_ATTEMPTS {
+        match write() {
+            Err(Error::Storage { path, cause })
+                if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) =>
+            {
+                let path = Location::file(&path);
+                tracing::warn!("{path} was lost while it was written: {cause}; writing it again");
+            }
+            outcome => return outcome,
+        }
+    }
+    write()
 }
 
 /// Replaces the user's output file atomically: `write_content` writes a draft beside `path`, and
@@ -150,5 +186,24 @@ mod tests {
         let folder = Folder::open(save_dir.path(), 3).unwrap();
         assert!(!draft.exists() && live.path().exists());
         assert_eq!(folder.read_json("kept.json").unwrap(), Some(7));
+    }
+
+    #[test]
+    fn a_file_whose_folder_vanishes_during_the_write_is_written_again_but_not_for_ever() {
+        let save_dir = tempfile::tempdir().unwrap();
+        let folder = Folder::open(save_dir.path(), 0).unwrap();
+        let path = folder.path().join("file");
+        for (losses, is_written) in [(3, false), (2, true)] {
+            let mut attempts = 0;
+            let outcome = write_until_intact(|| {
+                let draft = folder.draft()?;
+                attempts += 1;
+                if attempts <= losses {
+                    fs::remove_dir_all(folder.path()).unwrap();
+                }
+                publish(draft, &path).map_err(Error::storage(&path))
+            });
+            assert_eq!((attempts, outcome.is_ok(), path.exists()), (3, is_written, is_written));
+        }
     }
 }

@@ -29,6 +29,7 @@ mod options;
 mod pinned_inputs;
 mod predict;
 mod run;
+mod run_record;
 mod settings;
 mod steps;
 mod trainer;

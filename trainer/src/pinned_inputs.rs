@@ -15,7 +15,7 @@ use crate::option_names::INIT_MODEL_PATH;
 use crate::settings::{Pairs, Settings, keys};
 use crate::weights::StartingModel;
 
-const FILE_NAME: &str = "inputs.json";
+pub(crate) const FILE_NAME: &str = "inputs.json";
 /// The key under which the job's settings hold the pinned inputs.
 const SETTINGS_KEY: &str = "inputs";
 
@@ -44,11 +44,15 @@ pub(crate) struct PinnedModel {
 
 impl PinnedInputs {
     /// Reads the inputs that the rank's folder has pinned. Returns `None` for a folder of no job
-    /// yet.
+    /// yet, and for one that has lost them.
     pub fn in_folder(folder: &Folder) -> Result<Option<Self>> {
         match folder.read_json(FILE_NAME)? {
             Some(inputs) => Ok(Some(inputs)),
-            None => Ok(Settings::stored_in(folder)?.map(|settings| Self::from_format_1(&settings))),
+            None => {
+                let inputs = Settings::stored_in(folder)?.map(|it| Self::from_format_1(&it));
+                // The settings of later formats list no files.
+                Ok(inputs.filter(|inputs| inputs.train.is_some()))
+            }
         }
     }
 

@@ -14,12 +14,10 @@ use crate::evaluate::evaluate;
 use crate::event::{Recovery, TrainingEvent};
 use crate::metrics::Metrics;
 use crate::options::Options;
+use crate::run_record::RunRecord;
 use crate::steps::{RankState, TrainingLoop, report_recovery};
 use crate::trainer::{REPORT_FILE_NAME, Trainer, TrainingReport, UPLOAD_FILE_NAME};
 use crate::weights::{self, LoadPlan};
-
-/// The file in a rank's folder that records which run of the job the rank has joined.
-const RUN_FILE_NAME: &str = "run.json";
 
 impl Trainer {
     /// Runs the job to its end, from the step that the shards have reached, and tells `observe`
@@ -33,10 +31,8 @@ impl Trainer {
     ) -> Result<TrainingReport> {
         assert_eq!(client.rank(), self.options.rank);
         let engine = Engine::new(&self.graph, &self.options)?;
-        let earlier_run = self.folder.read_json(RUN_FILE_NAME)?;
-        if let Some(run) = earlier_run {
-            client.expect_run(run);
-        }
+        let earlier_run = RunRecord::read(&self.folder)?;
+        earlier_run.restrict(client, &self.folder)?;
         let resume = client.join(&self.job)?;
         if let Some(pinned) = RankState::decode(&resume.state)?.own_files
             && let Some((train_set, files)) = self.reread_own_files(&pinned)?
@@ -45,10 +41,10 @@ impl Trainer {
         }
         self.inputs.store(&self.folder)?;
         self.settings.store(&self.folder)?;
-        self.folder.write_json(RUN_FILE_NAME, &resume.run)?;
+        earlier_run.replace(&resume, &self.folder)?;
 
-        let recovery =
-            (earlier_run.is_some() || resume.step > 0).then_some(Recovery::TrainerRestarted);
+        let recovery = (earlier_run != RunRecord::Absent || resume.step > 0)
+            .then_some(Recovery::TrainerRestarted);
         let load_plan = self.load_plan.take();
         let runner = JobRunner { trainer: &self, load_plan, client, engine, observe: &mut observe };
         let report = match runner.complete(resume, recovery) {

@@ -13,7 +13,7 @@ use crate::json::to_json;
 use crate::model::ModelFile;
 use crate::options::{Gpus, Options};
 
-const FILE_NAME: &str = "settings.json";
+pub(crate) const FILE_NAME: &str = "settings.json";
 
 /// The keys under which settings are stored, in folders and in checkpoints. They look like the
 /// command's flags, but are part of the stored format and must never change.
@@ -102,10 +102,11 @@ impl Settings {
         self.paths.push((key.to_owned(), path.display().to_string()));
     }
 
-    /// Refuses a folder that belongs to another job.
-    pub fn check_folder(&self, folder: &Folder) -> Result<()> {
-        let Some(theirs) = Self::stored_in(folder)? else { return Ok(()) };
-        self.compare(&self.stored, &theirs, format!("the job in {}", folder.path().display()))
+    /// Refuses a folder that belongs to another job. Returns `false` if the folder has no settings.
+    pub fn check_folder(&self, folder: &Folder) -> Result<bool> {
+        let Some(theirs) = Self::stored_in(folder)? else { return Ok(false) };
+        self.compare(&self.stored, &theirs, format!("the job in {}", folder.path().display()))?;
+        Ok(true)
     }
 
     /// Checks that the settings that rank 0 published equal this rank's.

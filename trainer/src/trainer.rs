@@ -22,6 +22,7 @@ use crate::model::{Description, Graph, ModelFile};
 use crate::option_names::TRAIN_DATA;
 use crate::options::{ObjectStore, Options};
 use crate::pinned_inputs::PinnedInputs;
+use crate::run_record::RunRecord;
 use crate::settings::Settings;
 use crate::weights::{LoadPlan, MissingParameter, StartingModel};
 
@@ -110,7 +111,12 @@ impl Trainer {
             None => None,
         };
         if let Some(report) = folder.read_json(REPORT_FILE_NAME)? {
-            let Some(problem) = missing_result(&options, &folder)? else {
+            let problem = if checked.as_ref().is_some_and(|checked| checked.is_folder_checked) {
+                missing_result(&options, &folder)?
+            } else {
+                Some("its folder no longer shows that it was this very job".to_owned())
+            };
+            let Some(problem) = problem else {
                 return Ok(Prepared::Finished(report));
             };
             tracing::warn!(
@@ -127,7 +133,9 @@ impl Trainer {
                 (Some(client.published_job()?), true)
             }
             JobLocation::Running(client) => {
-                if checked.is_some() || client.reaches_first_shard(FIRST_CONTACT_TIMEOUT)? {
+                if RunRecord::has_joined(&folder)
+                    || client.reaches_first_shard(FIRST_CONTACT_TIMEOUT)?
+                {
                     (client.stored_job()?, true)
                 } else {
                     (None, false)
@@ -160,7 +168,7 @@ impl Trainer {
         checked: Option<CheckedInputs>,
         stored_job: Option<Job>,
     ) -> Result<Self> {
-        let CheckedInputs { settings, train_files, test_files, mut start, pinned_start } =
+        let CheckedInputs { settings, train_files, test_files, mut start, pinned_start, .. } =
             match checked {
                 Some(checked) => checked,
                 None => CheckedInputs::new(&options, &model, &folder, None, stored_job.as_ref())?,
@@ -275,7 +283,10 @@ impl Trainer {
     /// Deletes this rank's result, so that it takes part again in a job that turned out unfinished.
     pub fn forget_result(options: &Options) -> Result<()> {
         let path = Folder::open(&options.save_dir, options.rank)?.path().join(REPORT_FILE_NAME);
-        std::fs::remove_file(&path).map_err(Error::storage(&path))
+        match std::fs::remove_file(&path) {
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            removed => removed.map_err(Error::storage(&path)),
+        }
     }
 
     /// The number of steps in the whole job, which is the last

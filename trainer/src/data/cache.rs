@@ -15,6 +15,7 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use outrigger_pserver::{BufMut, Pool};
 use rustix::fs::{FallocateFlags, fallocate};
@@ -24,7 +25,7 @@ use tempfile::NamedTempFile;
 use super::encoding::Encoding;
 use super::record::{Record, RecordLayout};
 use super::sketch::CountMinSketch;
-use crate::error::{Error, Result};
+use crate::error::{Error, Location, Result};
 use crate::folder::{self, Folder};
 use crate::json;
 
@@ -182,7 +183,13 @@ impl CacheWriter {
         // loss damages fails a checksum, and is built again.
         let file = self.file.persist(&self.path)?;
         file.unlock()?;
-        Ok(Cache { path: self.path, file, footer, counts: self.counts })
+        Ok(Cache {
+            path: self.path,
+            file: Mutex::new(file),
+            footer,
+            counts: self.counts,
+            rebuild: None,
+        })
     }
 }
 
@@ -196,10 +203,16 @@ fn checksum(block: u64, records: &[u8]) -> [u8; 4] {
 /// An open cache file, from which a sampler reads blocks in any order.
 pub(super) struct Cache {
     path: PathBuf,
-    file: File,
+    /// A rebuilt file takes the place of a damaged one.
+    file: Mutex<File>,
     footer: CacheFooter,
     counts: Option<CountMinSketch>,
+    /// Without this, a damaged block is an error.
+    pub rebuild: Option<Rebuild>,
 }
+
+/// Builds a cache again from the data files.
+pub(super) type Rebuild = Box<dyn Fn() -> Result<Cache> + Send + Sync>;
 
 /// Blocks that have been read into memory, with the byte range of each of their records.
 #[derive(Default)]
@@ -234,20 +247,13 @@ impl Cache {
     /// Opens the cache at `path`. Returns `None` unless it is complete and has this fingerprint.
     pub fn open(path: &Path, fingerprint: &str) -> Option<Self> {
         let file = File::open(path).ok()?;
-        let footer_end = file.metadata().ok()?.len().checked_sub(WORD_BYTES)?;
-        let [length] = read_words(&file, footer_end).ok()?;
-        let footer_start = footer_end.checked_sub(length)?;
-        let mut sealed = vec![0; usize::try_from(length).ok()?];
-        file.read_exact_at(&mut sealed, footer_start).ok()?;
-        let footer: CacheFooter = json::unseal(&sealed)?;
-        if footer.info.fingerprint != fingerprint {
+        let Some((footer, counts)) = read_summary(&file) else {
+            tracing::warn!("{} is damaged; building it again", Location::file(path));
             return None;
-        }
-        let counts = match footer.counts_crc32 {
-            Some(crc32) => Some(read_counts(&file, footer_start, crc32)?),
-            None => None,
         };
-        Some(Self { path: path.to_owned(), file, footer, counts })
+        let cache =
+            Self { path: path.to_owned(), file: Mutex::new(file), footer, counts, rebuild: None };
+        (cache.info().fingerprint == fingerprint).then_some(cache)
     }
 
     pub fn counts(&self) -> Option<&CountMinSketch> {
@@ -270,21 +276,45 @@ impl Cache {
         self.footer.block_bytes
     }
 
-    /// Appends a block to `into`, and verifies the block's checksum.
+    /// Appends a block to `into`. If the block is damaged, the whole cache is built again first.
     pub fn read(&self, block: u64, into: &mut Blocks) -> Result<()> {
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let (len, records) = (into.len, into.records.len());
+        match (self.read_from(&file, block, into), &self.rebuild) {
+            (Err(damage @ Error::DamagedCache { .. }), Some(rebuild)) => {
+                *file = self.rebuilt_file(rebuild).ok_or(damage)?;
+                into.len = len;
+                into.records.truncate(records);
+                self.read_from(&file, block, into)
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// Builds the cache again, and returns its file if that has the same blocks as this one had.
+    fn rebuilt_file(&self, rebuild: &Rebuild) -> Option<File> {
+        tracing::warn!("{} is damaged; building it again", Location::file(&self.path));
+        let rebuilt = rebuild().inspect_err(|error| tracing::warn!("{error}")).ok()?;
+        let shape = |cache: &Self| (cache.blocks(), cache.block_bytes());
+        (shape(&rebuilt) == shape(self))
+            .then(|| rebuilt.file.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Appends a block of `file` to `into`, and verifies the block's checksum.
+    fn read_from(&self, file: &File, block: u64, into: &mut Blocks) -> Result<()> {
         let read_error = |cause: io::Error| match cause.kind() {
             io::ErrorKind::UnexpectedEof => self.discard(),
             _ => Error::storage(&self.path)(cause),
         };
         let [start, end] =
-            read_words(&self.file, self.block_bytes() + block * WORD_BYTES).map_err(read_error)?;
+            read_words(file, self.block_bytes() + block * WORD_BYTES).map_err(read_error)?;
         if start > end || end > self.block_bytes() {
             return Err(self.discard());
         }
         let (offset, len) = (into.len, into.len + (end - start) as usize);
         into.reserve(len)?;
         into.len = len;
-        self.file.read_exact_at(&mut into.bytes[offset..len], start).map_err(read_error)?;
+        file.read_exact_at(&mut into.bytes[offset..len], start).map_err(read_error)?;
         find_records(block, offset, into).ok_or_else(|| self.discard())
     }
 
@@ -313,6 +343,21 @@ fn find_records(block: u64, mut offset: usize, blocks: &mut Blocks) -> Option<()
         blocks.records.push(offset - length..offset);
     }
     Some(())
+}
+
+/// Reads the footer and the counts. Returns `None` if either is damaged.
+fn read_summary(file: &File) -> Option<(CacheFooter, Option<CountMinSketch>)> {
+    let footer_end = file.metadata().ok()?.len().checked_sub(WORD_BYTES)?;
+    let [length] = read_words(file, footer_end).ok()?;
+    let footer_start = footer_end.checked_sub(length)?;
+    let mut sealed = vec![0; usize::try_from(length).ok()?];
+    file.read_exact_at(&mut sealed, footer_start).ok()?;
+    let footer: CacheFooter = json::unseal(&sealed)?;
+    let counts = match footer.counts_crc32 {
+        Some(crc32) => Some(read_counts(file, footer_start, crc32)?),
+        None => None,
+    };
+    Some((footer, counts))
 }
 
 fn read_counts(file: &File, end: u64, crc32: u32) -> Option<CountMinSketch> {

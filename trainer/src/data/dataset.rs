@@ -11,7 +11,7 @@ use super::request::DataRequest;
 use super::sampler::{Order, Sampler, WINDOW_BYTES};
 use super::share::Share;
 use crate::error::Result;
-use crate::folder::Folder;
+use crate::folder::{Folder, write_until_intact};
 
 /// One rank's share of the training or test data, checked and cached on disk.
 pub(crate) struct Dataset {
@@ -27,12 +27,7 @@ impl Dataset {
         share: Share,
         folder: &Folder,
     ) -> Result<Self> {
-        let cache = CacheBuilder::new(files, request, Purpose::Training, share, folder)
-            .run(encoding_source)?;
-        Ok(match encoding_source {
-            EncodingSource::Given { weighting, .. } => Self { cache, weighting },
-            EncodingSource::Inferred(_) => Self::new(cache),
-        })
+        Self::open(files, request, Purpose::Training, encoding_source, share, folder)
     }
 
     /// Reads all the records of the test files, with the encoding of the training data.
@@ -42,16 +37,36 @@ impl Dataset {
         encoding: &Encoding,
         folder: &Folder,
     ) -> Result<Self> {
-        let builder = CacheBuilder::new(
-            files,
-            request,
-            Purpose::Testing,
-            Share { rank: 0, ranks: 1 },
-            folder,
-        );
-        builder
-            .run(EncodingSource::Given { encoding, weighting: Weighting::Relative { mean: 1.0 } })
-            .map(Self::new)
+        let source =
+            EncodingSource::Given { encoding, weighting: Weighting::Relative { mean: 1.0 } };
+        let share = Share { rank: 0, ranks: 1 };
+        let data = Self::open(files, request, Purpose::Testing, source, share, folder)?;
+        Ok(Self::new(data.cache))
+    }
+
+    /// Opens or builds the cache, and tells the cache how to rebuild itself.
+    fn open(
+        files: &Files,
+        request: &DataRequest,
+        purpose: Purpose,
+        encoding_source: EncodingSource<'_>,
+        share: Share,
+        folder: &Folder,
+    ) -> Result<Self> {
+        let (files, request, folder) = (files.clone(), request.clone(), folder.clone());
+        let build = move |source: EncodingSource<'_>| {
+            write_until_intact(|| {
+                CacheBuilder::new(&files, &request, purpose, share, &folder).run(source)
+            })
+        };
+        let mut data = Self::new(build(encoding_source)?);
+        if let EncodingSource::Given { weighting, .. } = encoding_source {
+            data.weighting = weighting;
+        }
+        let (encoding, weighting) = (data.encoding().clone(), data.weighting);
+        data.cache.rebuild =
+            Some(Box::new(move || build(EncodingSource::Given { encoding: &encoding, weighting })));
+        Ok(data)
     }
 
     pub(super) fn new(cache: Cache) -> Self {

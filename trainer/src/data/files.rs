@@ -16,6 +16,7 @@ use crate::error::{Error, Location, OneLine, Result, listed};
 use crate::option_names::TRAIN_DATA;
 
 /// One source of records: a data file, a folder of pictures, or generated data.
+#[derive(Clone)]
 pub(super) struct Source {
     pub path: PathBuf,
     pub kind: SourceKind,
@@ -28,7 +29,7 @@ pub(super) struct Source {
 }
 
 /// A snapshot of the metadata of a source's files, to notice a change without reading them.
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 struct MetadataSnapshot {
     /// A digest of the files' inodes, sizes and modification times.
     identity: [u8; 32],
@@ -45,6 +46,7 @@ pub(crate) struct PinnedFile {
 }
 
 /// The sources of one data set, in the order in which they are read.
+#[derive(Clone)]
 pub(crate) struct Files {
     pub(super) sources: Vec<Source>,
 }

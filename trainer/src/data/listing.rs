@@ -17,6 +17,7 @@ const FILES_EXAMINED: usize = 1_000;
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 /// The format of a source, as far as its first bytes show.
+#[derive(Clone)]
 pub(super) enum SourceKind {
     /// A delimited table, LibSVM or slots.
     Text,

@@ -6,7 +6,7 @@
 mod page;
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -75,12 +75,16 @@ impl History {
 
     /// Reads the entries that an earlier run left, for a job of `steps` steps. Writes nothing.
     pub fn new(options: &Options, steps: u64) -> Self {
-        let mut entries = Vec::new();
-        if let Ok(file) = File::open(options.save_dir.join(FILE_NAME)) {
-            // A killed trainer may have left half a line, which is skipped.
-            let lines = BufReader::new(file).lines().map_while(Result::ok);
-            entries
-                .extend(lines.filter_map(|line| serde_json::from_str::<HistoryEntry>(&line).ok()));
+        let path = options.save_dir.join(FILE_NAME);
+        let (mut entries, mut damaged_lines) = (Vec::new(), 0);
+        for line in fs::read(&path).unwrap_or_default().split_inclusive(|&byte| byte == b'\n') {
+            match serde_json::from_slice::<HistoryEntry>(line) {
+                Ok(entry) => entries.push(entry),
+                Err(_) => damaged_lines += 1,
+            }
+        }
+        if damaged_lines > 0 {
+            tracing::warn!("{path:?} has {damaged_lines} damaged line(s); leaving them out");
         }
         Self {
             folder: options.save_dir.clone(),
@@ -172,10 +176,15 @@ impl History {
         }
     }
 
-    /// Draws the page, and writes `history.jsonl` anew if it lacks any entry.
+    /// Draws the page, and writes `history.jsonl` anew unless it holds exactly the entries.
     fn write_files(&mut self) -> io::Result<()> {
+        let lines: String = self.entries.iter().map(HistoryEntry::line).collect();
+        let path = self.folder.join(FILE_NAME);
+        if self.file.is_some() && !fs::read(&path).is_ok_and(|found| found == lines.as_bytes()) {
+            tracing::warn!("{path:?} is gone or damaged; writing it again");
+            self.file = None;
+        }
         if self.file.is_none() {
-            let lines: String = self.entries.iter().map(HistoryEntry::line).collect();
             self.file = Some(self.replace(FILE_NAME, &lines)?);
         }
         self.replace(Self::PAGE_NAME, &self.curves().page())?;

@@ -27,7 +27,8 @@ use outrigger_pserver::{Client, WarmStart};
 use tempfile::NamedTempFile;
 
 pub use self::export::{Export, ExportFormat, Exported};
-use self::native::Contents;
+use self::input::InputFile;
+use self::native::{Contents, Safetensors};
 use self::output::OutputFile;
 pub(crate) use self::remote::upload_model;
 pub(crate) use self::saved::SavedModel;
@@ -70,11 +71,24 @@ pub(crate) fn save(
     folder: &Folder,
     path: &Path,
 ) -> Result<()> {
-    let draft = folder.draft()?;
-    let (mut source, output) = (LiveSource(client), OutputFile::new(draft.as_file(), path));
     let (parameters, seed) = (&graph.parameters, description.seed);
-    native::write(&mut source, parameters, seed, Contents::Model, description, &output)?;
-    publish_in_new_folder(draft, path).map_err(Error::storage(path))
+    let mut source = LiveSource(client);
+    folder::write_until_intact(|| {
+        let draft = folder.draft()?;
+        let output = OutputFile::new(draft.as_file(), path);
+        native::write(&mut source, parameters, seed, Contents::Model, description, &output)?;
+        verify(&draft)
+            .and_then(|()| publish_in_new_folder(draft, path))
+            .map_err(Error::storage(path))
+    })
+}
+
+/// Reads a model back, so that a job never ends well with a file that fails its checksum.
+fn verify(draft: &NamedTempFile) -> io::Result<()> {
+    match InputFile::open(draft.path()).and_then(|input| Safetensors::open(input, |_| {})) {
+        Ok(model) if model.description().is_some() => Ok(()),
+        _ => Err(io::Error::new(io::ErrorKind::InvalidData, "it does not read back intact")),
+    }
 }
 
 /// Gives `draft` the name `path`, and makes the folder if need be. A failure leaves no new folder.

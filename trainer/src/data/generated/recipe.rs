@@ -11,7 +11,7 @@ use crate::error::quoted;
 const USAGE: &str = "write generated:ROWS[,numbers=N][,categories=N][,keys=N][,classes=N][,seed=N]";
 
 /// The parameters of generated data, parsed from the text after `generated:`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(in crate::data) struct Recipe {
     pub(super) rows: u64,
     pub(super) numbers: Option<usize>,

@@ -88,3 +88,21 @@ fn no_damaged_byte_of_the_cache_is_used() {
     // Four records of 32 bytes, the block's checksum, and two offsets.
     assert_eq!(noticed_late, 4 * 32 + 4 + 16);
 }
+
+#[test]
+fn a_cache_that_is_damaged_while_it_is_open_is_rebuilt_unless_the_data_has_changed() {
+    let scratch = Scratch::new();
+    let path = scratch.path("trainer-0/train.cache");
+    let dataset = scratch.train(PEOPLE);
+    let clean = read_all(&dataset);
+    for damaged in [vec![], vec![7; 4096]] {
+        fs::write(&path, damaged).unwrap();
+        assert_eq!(read_all(&dataset), clean);
+    }
+
+    fs::write(&path, "").unwrap();
+    let _changed = scratch.train(PEOPLE.replacen("Oslo,0", "Bergen,1", 1));
+    let mut sampler = dataset.sampler(dataset.encoding(), Order::AsInFiles);
+    let outcome = sampler.fill(&mut Batch::default(), 4, &mut Position::default());
+    assert!(matches!(outcome, Err(Error::DamagedCache { .. })));
+}
