@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from outrigger import _native, _state
 from outrigger._arrays import as_keys, as_values
-from outrigger._errors import Restart, UsageError
+from outrigger._errors import FatalError, Restart, UsageError
 from outrigger._options import Settings
 from outrigger._tables import Dense, Init, OptimizerSpec, Sparse, Table
 
@@ -113,7 +113,7 @@ class Session:
         self._on_resume, self._has_load = on_resume, initial_pages is not None
         if joins_any and (_HAS_LOAD, "no") in (self.native.stored_settings() or []):
             self._has_load = False
-        earlier_run = self._folder.read_run() if self._folder else None
+        earlier_run = self._earlier_run()
         agreed = [(_HAS_LOAD, "yes" if self._has_load else "no")]
         self._resume_from(lambda: self.native.join(earlier_run, agreed))
         if self.is_finished:
@@ -331,6 +331,18 @@ class Session:
             return b""
         rank = _state.RankState(state(), steps, is_done)
         return _state.pack(rank, self.native.step() + 1, self._folder)
+
+    def _earlier_run(self) -> int | None:
+        """The run that this rank was part of. If its record is damaged, any run will do."""
+        if not self._folder:
+            return None
+        run = self._folder.read_run()
+        if run is None and self._folder.has_joined() and self.native.stored_settings() is None:
+            raise FatalError(
+                f"{self._folder.path} was part of a job, but the pservers hold none; give the "
+                "pservers their earlier save_dir, or this rank a new one to start afresh"
+            )
+        return run
 
     def _resume_from(self, resume: Callable[[], tuple[int, bytes, bool]]) -> None:
         """Restores this rank from the checkpoint that `resume` returns, despite any rollbacks."""

@@ -8,7 +8,7 @@ import hashlib
 import struct
 
 from outrigger._errors import FatalError, UsageError
-from outrigger._native import RankFolder
+from outrigger._native import RankFolder, warn
 
 # A tag, whether a file's name follows in place of the state, the rank's steps, and whether it has
 # run out of batches.
@@ -74,13 +74,21 @@ def unpack(packed: bytes, folder: RankFolder | None, updates: int) -> RankState:
 
 
 def _read_file(folder: RankFolder, name: str) -> bytes:
-    """Reads a state from the file `name`, which ends in the state's checksum."""
-    state = folder.read_state(name)
-    if state is None or not name.endswith(_checksum(state)):
+    """Reads the state `name`, which ends in its checksum. Either of its two files will do."""
+    state, flawed = None, []
+    for file in folder.state_files(name):
+        content = folder.read_state(file)
+        if content is not None and name.endswith(_checksum(content)):
+            state = content
+        else:
+            flawed.append(f"{folder.path / file} is {'missing' if content is None else 'damaged'}")
+    if state is None:
         raise FatalError(
-            f"this rank's state in {folder.path / name} is "
-            f"{'missing' if state is None else 'damaged'}; restore it, or check save_dir"
+            f"this rank's state in {', and '.join(flawed)}; restore one, or check save_dir"
         )
+    if flawed:
+        warn(f"{flawed[0]}; writing it again from the other file of that state")
+        folder.write_state(int(name.split("-")[1]), _checksum(state), state)
     return state
 
 

@@ -27,8 +27,17 @@ impl RankFolder {
         py.detach(|| self.0.read_run()).or_raise()
     }
 
+    fn has_joined(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.has_joined())
+    }
+
     fn write_run(&self, py: Python<'_>, run: u64) -> PyResult<()> {
         py.detach(|| self.0.write_run(run)).or_raise()
+    }
+
+    #[staticmethod]
+    fn state_files(name: &str) -> [String; 2] {
+        config::RankFolder::state_files(name)
     }
 
     fn read_state(&self, py: Python<'_>, name: &str) -> PyResult<Option<Vec<u8>>> {

@@ -40,7 +40,7 @@ mod _native {
     #[pymodule_export]
     use crate::initial::{initial_seed, initial_values};
     #[pymodule_export]
-    use crate::logging::{info, start_logging};
+    use crate::logging::{info, start_logging, warn};
     #[pymodule_export]
     use crate::lookup::{Pooling, gradients_side_by_side, pool_side_by_side};
     #[pymodule_export]

@@ -98,6 +98,29 @@ def test_lost_checkpoints_never_pass_for_a_new_job(pserver, tmp_path):
         Client(TABLES, pservers=server.address, save_dir=tmp_path / "rank")
 
 
+def damage(file):
+    with file.open("r+b") as stream:
+        stream.write(b"1" if file.read_bytes()[:1] == b"0" else b"0")
+
+
+def test_a_rank_does_without_its_folder_but_not_without_the_checkpoints(pserver, tmp_path):
+    server, folder = pserver(), tmp_path / "rank"
+    options = {"pservers": server.address, "saving_period_by_batches": 4, "save_dir": folder}
+    run = folder / "trainer-0/run"
+    losses = [lambda: damage(run), lambda: run.write_text("12"), run.unlink]
+    for number, lose in enumerate([*losses, lambda: shutil.rmtree(folder), lambda: damage(run)]):
+        with Client(TABLES, **options) as client:
+            assert client.steps == 4 * number
+            assert count_to(client, client.steps + 4) == 4 * number + 4
+        lose()
+
+    server.kill()
+    shutil.rmtree(server.save_dir)
+    server.start()
+    with pytest.raises(outrigger.FatalError, match="but the pservers hold none"):
+        Client(TABLES, **options)
+
+
 def test_a_state_too_large_for_the_pservers_lies_in_checked_files(pserver, tmp_path):
     def large(step):
         return np.full(64 << 20, step, np.uint8).tobytes()
@@ -108,12 +131,17 @@ def test_a_state_too_large_for_the_pservers_lies_in_checked_files(pserver, tmp_p
     with Client(TABLES, save_dir=tmp_path, **options) as client:
         count_to(client, 5, large)
     files = sorted(tmp_path.glob("trainer-0/state-*"))
-    assert [file.name.split("-")[1] for file in files] == ["2", "3", "4", "5"]
+    assert [file.name.split("-")[1] for file in files] == list("22334455")
     with Client(TABLES, save_dir=tmp_path, **options) as client:
         assert client.steps == 5 and bool(client.state == large(5))
 
-    with files[-1].open("r+b") as stream:
-        stream.write(b"x")
+    first, second = files[-2:]
+    for lose in [lambda: damage(first), second.unlink, first.unlink]:
+        lose()
+        with Client(TABLES, save_dir=tmp_path, **options) as client:
+            assert client.steps == 5 and bool(client.state == large(5))
+    damage(first)
+    damage(second)
     with pytest.raises(outrigger.FatalError, match=r"state-5-\w+ is damaged"):
         Client(TABLES, save_dir=tmp_path, **options)
     for file in files:

@@ -9,10 +9,13 @@ use outrigger_transport::Severity;
 
 use crate::Failure;
 
-/// Holds the id of the run, as 16 hexadecimal digits and a newline.
+/// Holds the id of the run and then its complement, each as 16 hexadecimal digits and a newline.
+/// Earlier releases wrote only the first line.
 const RUN_FILE: &str = "run";
 /// A state is in the file `state-STEP-CHECKSUM`.
 const STATE_PREFIX: &str = "state-";
+/// A second file with the same state has this after its name.
+const COPY_SUFFIX: &str = ".copy";
 const DRAFT_FILE: &str = "draft";
 
 /// The folder `trainer-RANK`, which records the run that a rank belongs to, and holds those of its
@@ -34,31 +37,40 @@ impl RankFolder {
     }
 
     /// The run that this rank was part of, so that a job that has lost its checkpoints is never
-    /// taken for a new one.
+    /// taken for a new one. `None` if the file is missing or damaged.
     pub fn read_run(&self) -> Result<Option<u64>, Failure> {
         let Some(content) = self.read(RUN_FILE)? else { return Ok(None) };
         let text = String::from_utf8_lossy(&content);
-        match u64::from_str_radix(text.trim_end(), 16) {
-            Ok(run) if text == run_line(run) => Ok(Some(run)),
-            _ => {
-                let path = self.path.join(RUN_FILE);
-                let line = format_args!("{} is damaged; remove it and start again", path.display());
-                Err(Failure::new(Severity::Fatal, line))
-            }
+        let run = text.lines().next().and_then(|line| u64::from_str_radix(line, 16).ok());
+        let run =
+            run.filter(|&run| text == run_line(run) + &run_line(!run) || text == run_line(run));
+        if run.is_none() {
+            tracing::warn!("{:?} is damaged; going on without it", self.path.join(RUN_FILE));
         }
+        Ok(run)
+    }
+
+    /// Whether this rank was part of some run, even if the id of that run cannot be read.
+    pub fn has_joined(&self) -> bool {
+        self.path.join(RUN_FILE).exists()
     }
 
     pub fn write_run(&self, run: u64) -> Result<(), Failure> {
-        self.write(RUN_FILE, run_line(run).as_bytes())
+        self.write(RUN_FILE, (run_line(run) + &run_line(!run)).as_bytes())
     }
 
-    /// Stores the state of `step`, removes states that no checkpoint can refer to any more, and
-    /// returns the file's name. `checksum` is 32 hexadecimal digits.
+    /// Stores the state of `step` twice, removes states that no checkpoint can refer to any more, and
+    /// returns the first file's name. `checksum` is 32 hexadecimal digits.
     pub fn write_state(&self, step: u64, checksum: &str, state: &[u8]) -> Result<String, Failure> {
         let name = format!("{STATE_PREFIX}{step}-{checksum}");
-        self.write(&name, state)?;
+        Self::state_files(&name).iter().try_for_each(|file| self.write(file, state))?;
         self.remove_old_states(step).map_err(disk_failure("clear", &self.path))?;
         Ok(name)
+    }
+
+    /// The names of the two files that hold the state which `write_state` has called `name`.
+    pub fn state_files(name: &str) -> [String; 2] {
+        [name.to_owned(), format!("{name}{COPY_SUFFIX}")]
     }
 
     /// Reads a stored state. Returns `None` if the file is missing, or if `name` is not that of a
@@ -100,7 +112,14 @@ impl RankFolder {
 
     fn write(&self, name: &str, content: &[u8]) -> Result<(), Failure> {
         let path = self.path.join(name);
-        self.write_durably(&path, content).map_err(disk_failure("write", &path))
+        let written = self.write_durably(&path, content).or_else(|cause| {
+            if cause.kind() != ErrorKind::NotFound {
+                return Err(cause);
+            }
+            tracing::warn!("{path:?} was lost while it was written; writing it again");
+            self.write_durably(&path, content)
+        });
+        written.map_err(disk_failure("write", &path))
     }
 
     /// Writes and syncs a draft, renames it, and syncs every folder that has gained an entry.
@@ -121,6 +140,7 @@ fn run_line(run: u64) -> String {
 
 /// The step in a state file's name, or `None` if `name` is not such a name.
 fn step_of_state(name: &str) -> Option<u64> {
+    let name = name.strip_suffix(COPY_SUFFIX).unwrap_or(name);
     let (step, checksum) = name.strip_prefix(STATE_PREFIX)?.split_once('-')?;
     let is_checksum = checksum.len() == 32 && checksum.bytes().all(|byte| byte.is_ascii_hexdigit());
     if is_checksum { step.parse().ok() } else { None }
@@ -140,16 +160,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_run_keeps_its_stored_form_and_damage_is_fatal() {
+    fn the_run_keeps_its_stored_form_and_a_damaged_one_is_not_believed() {
         let save_dir = tempfile::tempdir().unwrap();
         let folder = RankFolder::new(&save_dir.path().join("new"), 3);
         assert_eq!(folder.read_run().unwrap(), None);
         folder.write_run(0xab).unwrap();
         let path = save_dir.path().join("new/trainer-3/run");
-        assert_eq!(fs::read_to_string(&path).unwrap(), "00000000000000ab\n");
+        assert_eq!(fs::read_to_string(&path).unwrap(), "00000000000000ab\nffffffffffffff54\n");
         assert_eq!(folder.read_run().unwrap(), Some(0xab));
-        fs::write(&path, "ab\n").unwrap();
-        assert_eq!(folder.read_run().unwrap_err().status(), 3);
+        for (content, run) in [
+            ("00000000000000ab\n", Some(0xab)),
+            ("00000000000000ac\nffffffffffffff54\n", None),
+            ("ab\n", None),
+        ] {
+            fs::write(&path, content).unwrap();
+            assert_eq!((folder.read_run().unwrap(), folder.has_joined()), (run, true));
+        }
     }
 
     #[test]
@@ -160,6 +186,7 @@ mod tests {
         let names = [9, 1, 2, 3, 4, 5].map(store);
         let kept = names.map(|name| folder.read_state(&name).unwrap().is_some());
         assert_eq!(kept, [true, false, true, true, true, true]);
+        assert_eq!(folder.path().read_dir().unwrap().count(), 10);
         assert_eq!(folder.read_state("../trainer-0").unwrap(), None);
     }
 }
