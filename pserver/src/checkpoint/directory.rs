@@ -30,11 +30,16 @@ impl Directory {
         Self { path: path.to_owned(), lock: None, is_made_on_demand: false, pool: Pool::new() }
     }
 
+    /// The file whose lock stands for the folder's.
+    pub fn lock_path(folder: &Path) -> PathBuf {
+        folder.join("lock")
+    }
+
     /// Locks the folder, and creates it first if need be. Waits up to `timeout` for the lock of another
     /// host, which may have died.
     pub fn lock(path: &Path, timeout: Duration) -> Result<Self, Error> {
         outrigger_disk::create_folder(path).map_err(Error::disk("create", path))?;
-        let lock_path = path.join("lock");
+        let lock_path = Self::lock_path(path);
         match FolderLock::take(&lock_path, timeout) {
             Ok(lock) => Ok(Self { lock: Some(Arc::new(lock)), ..Self::unlocked(path) }),
             Err(LockError::Busy { other_host }) => {

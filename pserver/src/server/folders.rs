@@ -2,21 +2,34 @@
 //!
 //! A folder is named for its shard's address, so several pservers can share one directory. A
 //! pserver that comes back at another address must find its old folders, and never start afresh by
-//! mistake.
+//! mistake. A pserver whose folder was lost must not take another pserver's, even if that one is not
+//! running yet. To tell the two apart, each folder in a shared directory has a *marker*: an empty
+//! file beside the folder, which outlasts it.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use outrigger_disk::{FolderLock, LockError};
 
 use crate::Error;
-use crate::checkpoint::is_checkpoint_name;
+use crate::checkpoint::{Directory, is_checkpoint_name};
 use crate::settings::{HOST, PORT, SAVE_DIR};
 
 const PREFIX: &str = "shard-";
+/// A marker has the name of its folder, after this prefix.
+const MARKER_PREFIX: &str = ".";
 
-/// Gives the folder for each address. If none of those exists, and `save_dir` holds the right number
-/// of folders from earlier addresses, the shards take those over in the order of their names.
-pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>, Error> {
+/// Gives the folder for each address. If none of those exists, no folder has been lost, and `save_dir`
+/// holds the right number of folders from earlier addresses, the shards take those over in the order
+/// of their names. `has_fixed_port` is `false` if the system has picked the ports.
+pub fn choose(
+    save_dir: &Path,
+    addresses: &[SocketAddr],
+    has_fixed_port: bool,
+) -> Result<Vec<PathBuf>, Error> {
     let name = |address: &SocketAddr| {
         save_dir.join(format!("{PREFIX}{}-{}", host_of(address.ip()), address.port()))
     };
@@ -24,10 +37,24 @@ pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>,
     if own_folders.iter().any(|folder| folder.exists()) {
         return Ok(own_folders);
     }
-    let shards =
-        names_in(save_dir).filter(|name| name.starts_with(PREFIX)).map(|name| save_dir.join(name));
+    if let Some(lost) = lost_folders(save_dir).next() {
+        tracing::warn!("{:?} has been lost; starting with an empty folder", save_dir.join(lost));
+        return Ok(own_folders);
+    }
+    let shards = shard_folders(save_dir).map(|name| save_dir.join(name));
     let mut earlier_folders: Vec<_> =
         shards.filter(|folder| names_in(folder).any(|name| is_checkpoint_name(&name))).collect();
+    // A locked folder is that of another pserver of the job, with two exceptions. Another host may
+    // have died with the lock, and a pserver without a fixed port may be a second run of one command.
+    let is_number_right = earlier_folders.len() == own_folders.len();
+    earlier_folders.retain(|folder| {
+        match FolderLock::take(&Directory::lock_path(folder), Duration::ZERO) {
+            Err(LockError::Busy { other_host }) => {
+                !has_fixed_port || (is_number_right && other_host.is_some())
+            }
+            Ok(_) | Err(LockError::Io(_)) => true,
+        }
+    });
     // Sort shorter names first, so that port 9999 comes before 10000.
     earlier_folders.sort_by_key(|path| (path.as_os_str().len(), path.clone()));
     match earlier_folders.len() {
@@ -39,6 +66,36 @@ pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>,
             earlier_folders[0], own_folders[0]
         ))),
     }
+}
+
+/// Gives every shard folder a marker, if `save_dir` has more folders than this pserver's `own_folders`.
+/// Call this once those exist: of two pservers that start together, at least one then sees the other.
+pub fn mark_if_shared(save_dir: &Path, own_folders: &[PathBuf]) -> io::Result<()> {
+    let marker = |name: &str| save_dir.join(format!("{MARKER_PREFIX}{name}"));
+    let mut lost = Vec::from_iter(lost_folders(save_dir));
+    let folders = Vec::from_iter(shard_folders(save_dir));
+    if folders.len() <= own_folders.len() && lost.is_empty() {
+        return Ok(());
+    }
+    for name in folders.iter().filter(|name| !marker(name).exists()) {
+        File::create(marker(name))?;
+        // A folder at a new address stands in for a lost one.
+        if let Some(replaced) = lost.pop() {
+            fs::remove_file(marker(&replaced))?;
+        }
+    }
+    outrigger_disk::sync_folder(save_dir)
+}
+
+fn shard_folders(save_dir: &Path) -> impl Iterator<Item = String> {
+    names_in(save_dir).filter(|name| name.starts_with(PREFIX))
+}
+
+/// The names of the folders that have a marker, and no longer exist.
+fn lost_folders(save_dir: &Path) -> impl Iterator<Item = String> {
+    let marked =
+        names_in(save_dir).filter_map(|it| Some(it.strip_prefix(MARKER_PREFIX)?.to_owned()));
+    marked.filter(|name| name.starts_with(PREFIX) && !save_dir.join(name).exists())
 }
 
 /// 0.0.0.0 is the same on all hosts that share a directory, so the host's name stands in for it.
@@ -54,4 +111,62 @@ fn host_of(address: IpAddr) -> String {
 fn names_in(folder: &Path) -> impl Iterator<Item = String> {
     let entries = fs::read_dir(folder).into_iter().flatten();
     entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Starts a pserver with one shard, which writes a checkpoint. Returns the name of its folder,
+    /// and its lock.
+    fn start(save_dir: &Path, port: u16) -> Result<(String, Directory), Error> {
+        let folders = choose(save_dir, &[([127, 0, 0, 1], port).into()], true)?;
+        let lock = Directory::lock(&folders[0], Duration::ZERO)?;
+        mark_if_shared(save_dir, &folders).unwrap();
+        fs::write(folders[0].join("000000000000.checkpoint"), "").unwrap();
+        Ok((folders[0].file_name().unwrap().to_str().unwrap().to_owned(), lock))
+    }
+
+    /// A directory that pservers at the ports from 1 to `pservers` have shared.
+    fn shared_by(pservers: u16) -> tempfile::TempDir {
+        let save_dir = tempfile::tempdir().unwrap();
+        for port in 1..=pservers {
+            fs::create_dir(save_dir.path().join(format!("shard-127.0.0.1-{port}"))).unwrap();
+        }
+        (1..=pservers).for_each(|port| drop(start(save_dir.path(), port).unwrap()));
+        save_dir
+    }
+
+    #[test]
+    fn a_pserver_whose_folder_was_lost_takes_no_other_even_if_nobody_runs() {
+        for (pservers, port) in [(2, 1), (3, 1), (2, 9), (3, 9)] {
+            let save_dir = shared_by(pservers);
+            fs::remove_dir_all(save_dir.path().join("shard-127.0.0.1-1")).unwrap();
+            assert_eq!(start(save_dir.path(), port).unwrap().0, format!("shard-127.0.0.1-{port}"));
+            assert_eq!(lost_folders(save_dir.path()).count(), 0);
+        }
+    }
+
+    #[test]
+    fn a_pserver_at_a_new_address_takes_the_one_folder_that_nobody_holds() {
+        let save_dir = shared_by(3);
+        let _second = start(save_dir.path(), 2).unwrap();
+        assert!(matches!(start(save_dir.path(), 9), Err(Error::Invalid(_))));
+        let _third = start(save_dir.path(), 3).unwrap();
+        assert_eq!(start(save_dir.path(), 9).unwrap().0, "shard-127.0.0.1-1");
+    }
+
+    #[test]
+    fn on_an_empty_disk_a_late_pserver_leaves_the_folder_of_a_running_one_alone() {
+        let save_dir = tempfile::tempdir().unwrap();
+        let _first = start(save_dir.path(), 1).unwrap();
+        assert_eq!(start(save_dir.path(), 2).unwrap().0, "shard-127.0.0.1-2");
+    }
+
+    #[test]
+    fn a_directory_of_one_pserver_gets_no_marker() {
+        let save_dir = shared_by(1);
+        assert_eq!(start(save_dir.path(), 9).unwrap().0, "shard-127.0.0.1-1");
+        assert_eq!(save_dir.path().read_dir().unwrap().count(), 1);
+    }
 }

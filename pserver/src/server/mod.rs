@@ -97,17 +97,20 @@ impl Pserver {
         let wakers = ports.iter().map(|(_, poller)| poller.waker()).collect();
         let stopper = Stopper { stop: Arc::default(), wakers };
         let mut shards = Vec::new();
-        let paths = folders::choose(save_dir, &addresses)?;
-        for ((server, poller), path) in ports.into_iter().zip(paths) {
+        let paths = folders::choose(save_dir, &addresses, first.port() != 0)?;
+        for ((server, poller), path) in ports.into_iter().zip(&paths) {
             shards.push(BoundShard {
                 server,
                 poller,
-                files: Arc::new(Directory::lock(&path, options.reconnect_timeout)?),
+                files: Arc::new(Directory::lock(path, options.reconnect_timeout)?),
                 disk_clock: CallClock::new(stopper.stop.clone()),
                 options: options.clone(),
                 keeps_second_copy: true,
                 publisher: Publisher::new(),
             });
+        }
+        if let Err(cause) = folders::mark_if_shared(save_dir, &paths) {
+            tracing::warn!("cannot mark the shard folders in {save_dir:?}: {cause}");
         }
         // Half of the cores are left to trainers, the network and the disk.
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
