@@ -14,6 +14,7 @@ mod rendezvous;
 mod run;
 mod settings;
 mod token;
+mod token_file;
 
 use std::env;
 use std::ffi::OsString;
@@ -32,6 +33,7 @@ use rendezvous::Rendezvous;
 use run::NodeRun;
 pub use run::{CommandLines, LaunchResult};
 use token::JobToken;
+use token_file::TokenFile;
 
 /// A trainer reports its step at most this often, which is enough to see progress between crashes.
 const STEP_PERIOD: Duration = Duration::from_millis(10);
@@ -64,9 +66,10 @@ pub fn run(
     })?;
     Interrupt::catch_with(supervisor.interrupter())?;
     let rendezvous = Rendezvous::join(config, plan, &token)?;
-    let result = NodeRun::new(plan, command_lines, supervisor, rendezvous).run()?;
-    if plan.runs_first_pserver() {
-        token.remove_file();
+    let token_keeper = token.file().map(TokenFile::keep).transpose()?;
+    let result = NodeRun::new(plan, command_lines, supervisor, rendezvous).run(token_keeper)?;
+    if let Some(file) = token.file().filter(|_| plan.runs_first_pserver()) {
+        file.remove();
     }
     Ok(result)
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::plan::Plan;
 use super::rendezvous::{NodeStatus, Rendezvous};
 use super::settings::{ENCRYPT, PORTS_NUM, PSERVERS, RDMA_TCP};
+use super::token_file::TokenKeeper;
 use crate::failure::{Failure, Origin};
 use crate::process::Process;
 use crate::supervisor::{Notice, Supervisor};
@@ -71,7 +72,7 @@ impl<'a> NodeRun<'a> {
     }
 
     /// Runs the node's processes until the job has finished or failed, or a signal has come.
-    pub fn run(mut self) -> Result<LaunchResult, Failure> {
+    pub fn run(mut self, token_keeper: Option<TokenKeeper>) -> Result<LaunchResult, Failure> {
         for pserver in self.pservers() {
             self.supervisor.spawn(pserver, (self.command_lines)(pserver, &[]));
         }
@@ -81,6 +82,8 @@ impl<'a> NodeRun<'a> {
             self.check_deadlines();
             self.report(false);
         }
+        // The first node removes the token's file once the others have said that they are leaving.
+        drop(token_keeper);
         self.supervisor.stop_all(self.signal.unwrap_or(libc::SIGTERM));
         self.report(true);
         while self.signal.is_none() && !self.rendezvous.may_leave() {
