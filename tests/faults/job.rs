@@ -222,6 +222,13 @@ impl Job {
         process.kill().and_then(|()| process.wait()).unwrap();
     }
 
+    /// Kills every process that has not exited, and forgets them all.
+    pub fn kill_remaining(&mut self) {
+        while let Some((_, (mut process, _))) = self.processes.pop_first() {
+            let _ = process.kill().and_then(|()| process.wait());
+        }
+    }
+
     pub fn restart(&mut self, role: Role) {
         self.kill(role);
         self.start(role);
@@ -294,9 +301,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        for (process, _) in self.processes.values_mut() {
-            let _ = process.kill().and_then(|()| process.wait());
-        }
+        self.kill_remaining();
     }
 }
 

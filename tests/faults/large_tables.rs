@@ -72,7 +72,7 @@ fn pushes_count_against_the_memory_limit() {
     let model = include_str!("../../examples/mlp.toml").replace("width = 256", "width = 40000");
     let mut job = Job::with_model(1, &model, "--train_data data.csv");
     // The weights and Adam's state take 74 MiB, and each of the two pushes 25.
-    job.start_with(Shard(0), "--memory_limit 125MiB");
+    job.start_with(Shard(0), "--memory_limit 140MiB");
     [Rank(0), Rank(1)].into_iter().for_each(|role| job.start(role));
     job.assert_exit(Shard(0), 3, "has outgrown its pserver");
     assert!(job.shard_folder(0).join("000000000000.checkpoint").exists(), "the weights alone fit");

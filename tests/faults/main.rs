@@ -3,6 +3,7 @@
 mod inputs;
 mod job;
 mod large_tables;
+mod lost_files;
 mod metrics;
 mod models;
 mod status;

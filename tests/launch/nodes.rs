@@ -1,5 +1,7 @@
 //! Jobs of two nodes. `ci/mpi` and `ci/slurm` run the real schedulers.
 
+use std::fs;
+
 use crate::job::{Job, Node, count, end_all};
 use crate::watched::{Watched, eventually, outrigger};
 
@@ -169,6 +171,33 @@ fn either_node_may_be_killed_and_started_again() {
         for ending in end_all([from_hostfile(&job, lost, ""), kept]) {
             assert_eq!(ending.json()["process_restarts"], 0);
         }
+        job.assert_same_bits();
+    }
+}
+
+#[test]
+fn either_host_may_be_replaced_by_one_with_an_empty_disk() {
+    for lost in [0, 1] {
+        let job = Job::new();
+        let disks = ["out", "out-1"].map(|name| job.path(name));
+        let start = |node: usize| {
+            from_hostfile(&job, node, &format!("--save_dir {}", disks[node].display()))
+        };
+        let [mut kept, killed] = [1 - lost, lost].map(start);
+        kept.release();
+        killed.await_hold();
+        drop(killed);
+        let (rank, folder) = (format!("--trainer_id={lost}"), format!("pserver-{lost}"));
+        eventually("its children to die", || {
+            (job.processes(&rank).is_empty() && job.processes(&folder).is_empty()).then_some(())
+        });
+        fs::remove_dir_all(&disks[lost]).unwrap();
+
+        let endings = end_all([start(lost), kept]);
+        for ending in &endings {
+            assert_eq!(ending.json()["process_restarts"], 0);
+        }
+        assert_eq!(count(&endings[0], "step=1 "), 0, "it began again from zero");
         job.assert_same_bits();
     }
 }

@@ -93,16 +93,34 @@ fn a_second_launch_in_the_same_folder_is_refused_and_harms_nobody() {
     job.assert_same_bits();
 }
 
+/// Takes the folders of these pservers away, and kills the pservers.
+fn lose_folders(job: &Job, pservers: &[&str]) {
+    pservers.iter().for_each(|pserver| job.signal("STOP", pserver));
+    for pserver in pservers {
+        // Moved in one step, since the pserver may still be writing there.
+        fs::rename(job.path("out").join(pserver), job.path(pserver)).unwrap();
+    }
+    pservers.iter().for_each(|pserver| job.signal("KILL", pserver));
+}
+
 #[test]
-fn a_pserver_that_lost_its_folder_ends_the_job_and_is_named() {
+fn a_pserver_that_lost_its_folder_fetches_it_and_no_trainer_is_restarted() {
     let job = Job::new();
     let node = job.start_held(TWO_BY_TWO);
-    // Moved in one step, since the pserver still writes there.
-    job.signal("STOP", "pserver-1");
-    fs::rename(job.path("out/pserver-1"), job.path("elsewhere")).unwrap();
-    job.signal("KILL", "pserver-1");
+    lose_folders(&job, &["pserver-1"]);
     let ending = node.end();
-    ending.assert_failed(3, "out/pserver-1");
+    assert_eq!(ending.json()["process_restarts"], 1);
+    assert_eq!(count(&ending, "fetched the checkpoints of steps"), 1);
+    job.assert_same_bits();
+}
+
+#[test]
+fn pservers_that_lost_both_copies_end_the_job_and_one_is_named() {
+    let job = Job::new();
+    let node = job.start_held(TWO_BY_TWO);
+    lose_folders(&job, &["pserver-0", "pserver-1"]);
+    let ending = node.end();
+    ending.assert_failed(3, "out/pserver-");
     assert_eq!(count(&ending, "started trainer"), 2);
 }
 
