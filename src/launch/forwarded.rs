@@ -28,7 +28,7 @@ impl ForwardedArgs {
 
     /// The first shard of each of `--pservers`.
     pub fn listed_pservers(&self) -> Result<Vec<Address>, Failure> {
-        let (Shards { dense, sparse }, mut seen) = (self.pservers.shards()?, HashSet::new());
+        let (Shards { dense, sparse, .. }, mut seen) = (self.pservers.shards()?, HashSet::new());
         if let Some(duplicate) = dense.iter().chain(&sparse).find(|&shard| !seen.insert(shard)) {
             return Err(Failure::usage(format_args!(
                 "--pservers puts two shards at {duplicate}; give the pservers of one host ports of their own"
