@@ -207,6 +207,82 @@ BUGS = {
             "two_periods_ago",
         )
     ],
+    "a checkpoint that counts before it has a second copy": [
+        Edit("storage/writing.rs", "let holder = self.holder();", "let holder = None;")
+    ],
+    "a second copy without its row files": [
+        Edit(
+            "storage/second_copy.rs",
+            "while !copy.has(name) && self.catalog.is_intact(name) {",
+            "while !copy.has(name) && name == FileName::Checkpoint(0) {",
+        )
+    ],
+    "no fsync of a second copy": [
+        Edit("storage/incoming.rs", "self.sink.sync().map_err(", "self.sink.flush().map_err(")
+    ],
+    "a holder that stores a damaged file": [
+        Edit(
+            "storage/incoming.rs",
+            "self.has_failed_check || self.checker.finish(expected_crc).is_err()",
+            "expected_crc == Some(0) && self.has_failed_check",
+        )
+    ],
+    "a holder that keeps only the newest checkpoint": [
+        Edit("storage/held.rs", " && !write.kept_versions.contains(earlier)", "")
+    ],
+    "an empty shard that does not look for its copy": [
+        Edit(
+            "storage/second_copy.rs",
+            "if let copy_reply::Kind::HasLiveOwner(_) = reply {",
+            "if body.len() > 0 { return Ok(FoundCopy::Nothing); }"
+            " if let copy_reply::Kind::HasLiveOwner(_) = reply {",
+        )
+    ],
+    "a fetched checkpoint that comes before its rows": [
+        Edit(
+            "storage/second_copy.rs",
+            "rows.chain([(own_file, None)])",
+            "[(own_file, None)].into_iter().chain(rows)",
+        )
+    ],
+    "a partly restored shard that lists its checkpoints": [
+        Edit("shard/copies.rs", "match self.copies.holder() {", "match None::<&Holder> {")
+    ],
+    "a holder's lost copies that are not restored": [
+        Edit("storage/upkeep.rs", "self.refill_copy(&holder).await", "Ok(holder.owner < 9)")
+    ],
+    "a scrub that repairs nothing": [
+        Edit("storage/upkeep.rs", "            self.is_protection_due = true;\n", "")
+    ],
+    "a holder that keeps quiet about a damaged copy": [
+        Edit("storage/held.rs", "Ok(Some(HeldDone::Close(connection)))", "Ok(None)"),
+        Edit("storage/held.rs", "ConnectionId(connection.0 + 1)", "connection"),
+    ],
+    "no parity for shared row files": [
+        Edit(
+            "storage/parity_cover.rs",
+            "!seen.insert(FileName::from(file)) || is_irreplaceable",
+            "seen.insert(FileName::from(file)) && is_irreplaceable",
+        )
+    ],
+    "no parity for the first checkpoint": [
+        Edit("storage/parity_cover.rs", " || self.catalog.versions().is_empty()", "")
+    ],
+    "no parity for the last checkpoint": [
+        Edit("storage/parity_cover.rs", "staged.entry.is_last || ", ""),
+        Edit("storage/parity_cover.rs", "= entry.is_last || ", "= "),
+    ],
+    "a parity file whose obsolete members are deleted": [
+        Edit(
+            "storage/catalog.rs",
+            "                needed.extend(members.iter().map(|member| member.name));\n",
+            "",
+        )
+    ],
+    "a checkpoint that builds on a damaged row file": [
+        Edit("storage/writing.rs", "&& can_go_back {", "&& can_go_back && false {"),
+        Edit("shard/saving.rs", "if self.copies.report.must_rewrite_rows {", "if false {"),
+    ],
     "a list that comes before its version": [
         Edit(
             "shard/membership.rs",

@@ -31,7 +31,7 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     num_trainers: Option<NonZeroU32>,
     #[command(flatten)]
-    threads: flags::ThreadFlags,
+    shards: flags::ShardFlags,
     #[command(flatten)]
     memory: flags::MemoryFlags,
     #[command(flatten)]
@@ -47,7 +47,8 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         ports: Ports { dense: flags.ports_num, sparse: flags.ports_num_for_sparse },
         trainers: flags.num_trainers,
         memory_limit: flags.memory.memory_limit,
-        threads: flags.threads.pserver_num_threads,
+        threads: flags.shards.pserver_num_threads,
+        keeps_second_copy: !flags.shards.no_second_copy,
         metrics_port: flags.metrics.metrics_port,
         listener: flags.listener.config(),
     };

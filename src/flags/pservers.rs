@@ -43,12 +43,15 @@ pub struct MemoryFlags {
     pub memory_limit: Option<u64>,
 }
 
-// The flag of the commands whose pservers are processes of their own.
+// The flags of the commands whose pservers are processes of their own.
 #[derive(Args)]
-pub struct ThreadFlags {
+pub struct ShardFlags {
     /// The threads for each shard's rows, of which up to 16 are used [default: up to 4, within half of the cores]
     #[arg(long, value_name = "N")]
     pub pserver_num_threads: Option<NonZeroUsize>,
+    /// Keep no second copy of a pserver's checkpoints on another pserver, for storage that is redundant already
+    #[arg(long)]
+    pub no_second_copy: bool,
 }
 
 /// Checks an entry and keeps it as text, since its port may yet come from `--port`.

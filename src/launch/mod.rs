@@ -41,9 +41,9 @@ pub struct Flags {
     launch_port: Option<NonZeroU16>,
     #[command(flatten)]
     forwarded: ForwardedArgs,
-    // `forwarded` passes this flag on to the pservers. It sees only the flags of later fields.
+    // `forwarded` passes these flags on to the pservers. It sees only the flags of later fields.
     #[command(flatten, next_help_heading = "Launch")]
-    _threads: crate::flags::ThreadFlags,
+    _shards: crate::flags::ShardFlags,
 }
 
 impl Flags {

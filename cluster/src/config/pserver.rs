@@ -24,6 +24,8 @@ pub struct PserverConfig {
     pub memory_limit: Option<u64>,
     /// The threads of each shard. By default the shards share half of the cores.
     pub threads: Option<NonZeroUsize>,
+    /// Whether another pserver holds a second copy of the checkpoints, if the job has one.
+    pub keeps_second_copy: bool,
     pub metrics_port: Option<u16>,
     pub listener: Listener,
 }
@@ -52,6 +54,9 @@ impl PserverConfig {
         }
         if let Some(threads) = self.threads {
             pserver.use_threads(threads);
+        }
+        if !self.keeps_second_copy {
+            pserver.keep_no_second_copy();
         }
         self.listener.serve_metrics(self.metrics_port, &options)?.add_pserver(&mut pserver);
         let shards = pserver.addresses().into_iter();

@@ -199,10 +199,10 @@ impl Shard {
     }
 
     /// Says whether a loaded shard has every checkpoint that its holder has, and otherwise starts to
-    /// fetch them. A finished shard needs none, and its holder may have exited.
+    /// fetch them.
     pub(super) fn has_fetched(&mut self) -> bool {
         if self.copies.fetch == FetchState::Due {
-            self.copies.fetch = match self.copies.holder().filter(|_| !self.is_finished()) {
+            self.copies.fetch = match self.copies.holder() {
                 Some(holder) => {
                     self.actions.push_back(ShardAction::Disk(DiskTask::Fetch(holder.clone())));
                     FetchState::Running

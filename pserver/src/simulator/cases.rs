@@ -70,10 +70,11 @@ const STALLS: &str = "a task stalls because the holder is away";
 const LOSES_DISK_SENDING: &str = "a disk is lost while its shard waits for the holder";
 const LOSES_DISK_HOLDING: &str = "a holder's disk is lost while an owner waits for it";
 const LOSES_AGAIN: &str = "a disk is lost after an earlier loss has healed";
+const HEALS_ALONE: &str = "a loss heals while the trainers are frozen";
 const DIES_RESTORING: &str = "a process dies while a shard is restored";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 58] = [
+pub const CASES: [&str; 59] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -131,11 +132,12 @@ pub const CASES: [&str; 58] = [
     LOSES_DISK_SENDING,
     LOSES_DISK_HOLDING,
     LOSES_AGAIN,
+    HEALS_ALONE,
     DIES_RESTORING,
 ];
 
 impl World {
-    fn pservers(&self) -> impl Iterator<Item = &SimulatedPserver> {
+    pub fn pservers(&self) -> impl Iterator<Item = &SimulatedPserver> {
         self.processes.values().filter_map(|process| match &process.program {
             Program::Pserver(pserver) => Some(&**pserver),
             Program::Trainer(_) => None,
@@ -309,6 +311,10 @@ impl World {
             ),
             (LOSES_AGAIN, self.plan.has_damaged()),
         ]);
+    }
+
+    pub fn note_healing(&self) {
+        self.note([(HEALS_ALONE, true)]);
     }
 
     pub fn note_kill(&self, pid: Pid) {

@@ -18,7 +18,8 @@ impl World {
         }
         let has_begun =
             self.machines.iter().any(|machine| machine.furthest_version >= self.plan.from_version);
-        if self.plan.faults_left == 0
+        if self.is_awaiting_healing()
+            || self.plan.faults_left == 0
             || !has_begun
             || !self.rng.one_in(self.plan.mean_events_between)
         {

@@ -3,6 +3,7 @@
 //! A job must survive one loss at a time. So a further loss strikes only once the last has healed.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use outrigger_disk::Files;
 
@@ -11,6 +12,17 @@ use super::plan::Fault;
 use super::world::{Role, World};
 use crate::checkpoint::names;
 use crate::store::Store;
+
+/// How long the pservers may take to heal a loss by themselves.
+const LONGEST_HEALING: Duration = Duration::from_secs(60);
+
+/// A pause of the trainers after a loss. New checkpoints would hide that nothing was repaired.
+#[derive(Clone, Copy)]
+pub struct Healing {
+    /// The shard whose checkpoints must be on two disks again.
+    shard: usize,
+    deadline: Instant,
+}
 
 impl World {
     pub fn damage_file(&mut self, machine: usize) -> bool {
@@ -27,6 +39,9 @@ impl World {
         self.plan.kinds.extend([Fault::KilledShard, Fault::KilledTrainer]);
         if self.rng.one_in(4) {
             self.kill_one(|role| role == Role::Shard(machine));
+        } else if self.scenario.storage_config.pause_between_scrubs < LONGEST_HEALING {
+            let owner = names[index].split('/').next().and_then(names::copied_shard);
+            self.maybe_await_healing(owner.map_or(machine, |owner| owner as usize));
         }
         true
     }
@@ -40,23 +55,62 @@ impl World {
         self.machines[machine].disk = Default::default();
         self.machines[machine].has_lost_files = true;
         self.plan.kinds.push(Fault::KilledShard);
+        let shards = self.machines.len();
+        self.maybe_await_healing((machine + shards - 1) % shards);
         true
     }
 
-    /// Whether nothing has been lost yet, or every shard's checkpoints are on two disks again.
+    /// Sometimes freezes the trainers until a shard has healed, if no earlier fault can prevent that.
+    fn maybe_await_healing(&mut self, shard: usize) {
+        let had_copy = self.pservers().any(|it| it.index == shard && it.report.is_copy_complete);
+        if had_copy && self.plan.fired.is_empty() && self.rng.one_in(2) {
+            let deadline = self.now + LONGEST_HEALING;
+            self.plan.healing = Some(Healing { shard, deadline });
+            self.freeze_trainers(deadline);
+        }
+    }
+
+    /// Whether the trainers still wait for a shard to heal. Panics if that takes too long.
+    pub fn is_awaiting_healing(&mut self) -> bool {
+        let Some(Healing { shard, deadline }) = self.plan.healing else { return false };
+        // Loading the checkpoints after every event would be slow.
+        if self.now < deadline && !self.rng.one_in(16) {
+            return true;
+        }
+        if self.is_healed(shard) {
+            self.note_healing();
+        } else if self.done.is_empty() {
+            assert!(self.now < deadline, "a loss has not healed");
+            return true;
+        }
+        self.plan.healing = None;
+        self.freeze_trainers(self.now);
+        false
+    }
+
+    fn freeze_trainers(&mut self, until: Instant) {
+        let trainers = self.processes.values_mut().filter(|it| matches!(it.role(), Role::Rank(_)));
+        trainers.for_each(|trainer| trainer.frozen_until = until);
+    }
+
+    /// Whether nothing has been lost yet, or every shard has healed.
     fn can_survive_a_loss(&self) -> bool {
-        let is_healed = |shard: usize| {
-            let (own, Some(copy)) = (&self.machines[shard], self.second_copy(shard)) else {
-                return false;
-            };
-            let versions = versions_in(&*copy);
-            !own.disk.lock().has_damaged_file()
-                && !versions.is_empty()
-                && versions == versions_in(&*own.own_folder())
-                && own.durable_checkpoints.iter().eq(&versions)
-                && versions.iter().all(|&it| loads(own.own_folder(), it) && loads(copy.clone(), it))
+        let is_whole = |shard: usize| {
+            !self.machines[shard].disk.lock().has_damaged_file() && self.is_healed(shard)
         };
-        !self.plan.has_damaged() || (0..self.machines.len()).all(is_healed)
+        !self.plan.has_damaged() || (0..self.machines.len()).all(is_whole)
+    }
+
+    /// Whether each of a shard's checkpoints loads from its own folder, and from its second copy.
+    fn is_healed(&self, shard: usize) -> bool {
+        let (own, Some(copy)) = (&self.machines[shard], self.second_copy(shard)) else {
+            return false;
+        };
+        let versions = versions_in(&*copy);
+        !versions.is_empty()
+            && versions == versions_in(&*own.own_folder())
+            && own.durable_checkpoints.iter().eq(&versions)
+            && versions.iter().all(|&it| loads(own.own_folder(), it) && loads(copy.clone(), it))
     }
 
     fn second_copy(&self, shard: usize) -> Option<Arc<dyn Files>> {

@@ -1,5 +1,6 @@
 //! The kinds of fault, and the choice of faults for one run.
 
+use super::losses::Healing;
 use super::network::Pid;
 use super::rng::SeededRng;
 use super::scenario::Scenario;
@@ -51,6 +52,8 @@ pub struct FaultPlan {
     /// Trainers that were woken from `suspended_trainers`, and are killed as soon as a finished
     /// shard has rolled back.
     pub kill_after_rollback: Vec<Pid>,
+    /// No fault fires while this is set.
+    pub healing: Option<Healing>,
 }
 
 impl Fault {
