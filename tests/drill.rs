@@ -11,6 +11,8 @@ use watched::{Ending, Scratch, Watched, eventually, run, signal};
 
 const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/ctr.toml");
 const QUICK_DRILL: &str = "drill --seconds 0.001 --pause 0.01 --outage 0.1";
+/// Trainers report the damage on their own connections only, so no second copy may travel.
+const LONE_FLIPS: &str = "--burst 1 --num_pservers 1";
 
 fn drill(flags: &str) -> Ending {
     drill_with(flags, |_| {})
@@ -56,7 +58,7 @@ fn every_kind_of_fault_fires_and_changes_nothing() {
     assert!(number(&report["kills"]) >= 4, "{report}");
 
     let timeline = report["timeline"].as_array().unwrap();
-    for kind in ["kill", "kill_pserver", "stop", "flip", "cut", "delay", "swallow"] {
+    for kind in "kill kill_pserver stop flip cut delay swallow lose_disk damage_file".split(' ') {
         let fired = timeline.iter().filter(|entry| entry["kind"] == kind).count();
         assert!(fired >= 2 && report["faults"][kind]["fired"] == fired, "{kind}: {report}");
     }
@@ -64,14 +66,29 @@ fn every_kind_of_fault_fires_and_changes_nothing() {
 }
 
 #[test]
+fn lost_disks_and_damaged_files_change_nothing_with_a_second_copy_or_with_parity() {
+    for (flags, kinds) in [
+        ("--num_pservers 3", &["lose_disk", "damage_file"][..]),
+        ("--num_pservers 1", &["damage_file"]),
+    ] {
+        let report =
+            drill(&format!("--json --min_faults 6 {flags} --faults {}", kinds.join(","))).json();
+        assert_eq!([&report["identical"], &report["passed"]], [true, true]);
+        assert!(kinds.iter().all(|kind| number(&report["faults"][kind]["fired"]) >= 6), "{report}");
+    }
+}
+
+#[test]
 fn the_receivers_report_each_flip_that_comes_alone() {
-    let report = drill("--json --faults flip --burst 1 --min_faults 4").json();
+    let report = drill(&format!("--json --faults flip {LONE_FLIPS} --min_faults 4")).json();
     assert_eq!([&report["flips"], &report["damage_reports"], &report["kills"]], [4, 4, 0]);
 }
 
 #[test]
 fn in_shared_memory_kills_and_flips_change_nothing_and_each_lone_flip_is_reported() {
-    let report = drill("--json --rdma_tcp shm --faults kill,flip --burst 1 --min_faults 6").json();
+    let report =
+        drill(&format!("--json --rdma_tcp shm --faults kill,flip {LONE_FLIPS} --min_faults 6"))
+            .json();
     assert_eq!([&report["identical"], &report["passed"]], [true, true]);
     assert!(number(&report["kills"]) >= 6 && number(&report["flips"]) >= 6, "{report}");
     assert_eq!(report["damage_reports"], report["flips"], "{report}");
@@ -85,21 +102,23 @@ fn in_shared_memory_a_drill_outlasts_flips_whose_receivers_are_killed_or_stopped
     let report = drill("--json --rdma_tcp shm --burst 8 --min_faults 6").json();
     assert_eq!([&report["identical"], &report["passed"]], [true, true]);
     let kinds: Vec<_> = report["faults"].as_object().unwrap().keys().collect();
-    assert_eq!(kinds, ["flip", "kill", "kill_pserver", "stop"]);
+    assert_eq!(kinds, ["damage_file", "flip", "kill", "kill_pserver", "lose_disk", "stop"]);
 }
 
 #[test]
 fn in_shared_memory_the_trainer_of_a_model_flips_bits_too() {
-    let report =
-        drill_model("--rdma_tcp shm --num_passes 400 --burst 1 --faults flip --min_faults 4")
-            .json();
+    let flags =
+        format!("--rdma_tcp shm --num_passes 400 {LONE_FLIPS} --faults flip --min_faults 4");
+    let report = drill_model(&flags).json();
     assert_eq!([&report["flips"], &report["damage_reports"]], [4, 4]);
     assert!(report["timeline"].to_string().contains("a bit to trainer"), "{report}");
 }
 
 #[test]
 fn over_encrypted_tcp_kills_and_flips_change_nothing_and_each_lone_flip_is_noticed() {
-    let report = drill("--json --encrypt on --faults kill,flip --burst 1 --min_faults 4").json();
+    let report =
+        drill(&format!("--json --encrypt on --faults kill,flip {LONE_FLIPS} --min_faults 4"))
+            .json();
     assert_eq!([&report["identical"], &report["passed"]], [true, true]);
     // A flip that lengthens a TLS record may end in 10 s of silence, which is not reported as damage.
     let is_timeout =
@@ -181,6 +200,7 @@ fn a_trainer_that_fails_for_good_is_named_with_its_last_line() {
 #[test]
 fn faults_that_cannot_be_had_are_refused() {
     drill("--faults meteor").assert_failed(2, "choose among kill, ");
+    drill("--faults lose_disk --num_pservers 1").assert_failed(2, "takes a second pserver");
     for (kind, transport) in [("cut", "rdma"), ("delay", "shm"), ("swallow", "shm")] {
         drill(&format!("--faults flip,{kind} --rdma_tcp {transport}"))
             .assert_failed(2, &format!("{kind} takes a proxy, which carries only TCP"));

@@ -148,7 +148,7 @@ impl<'a> LocalJob<'a> {
     }
 
     /// Each process has a folder of its own, as it would on a host of its own.
-    fn folder(&self, process: Process) -> PathBuf {
+    pub fn folder(&self, process: Process) -> PathBuf {
         self.save_dir.join(process.to_string().replace(' ', ""))
     }
 }

@@ -52,7 +52,7 @@ pub struct Flags {
 #[derive(Args)]
 #[command(next_help_heading = "Faults")]
 struct FaultFlags {
-    /// The faults to inject: kill, kill_pserver, stop, flip and, over TCP, cut, delay and swallow [default: all]
+    /// The faults to inject: kill, kill_pserver, stop, flip, damage_file, lose_disk and, over TCP, cut, delay and swallow [default: all]
     #[arg(long, value_name = "KIND,...", value_delimiter = ',', action = ArgAction::Set)]
     faults: Vec<FaultKind>,
     /// Go on past --seconds until each kind has fired this often, and fail if it has not
@@ -111,13 +111,18 @@ impl Flags {
     pub fn plan(&self) -> Result<DrillPlan, Failure> {
         let FaultFlags { faults, min_faults, burst, pause, outage, .. } = &self.faults;
         let is_tcp = self.transport.rdma_tcp == TransportKind::Tcp;
-        let is_possible = |kind: &FaultKind| is_tcp || !kind.needs_proxy();
-        if let Some(kind) = faults.iter().find(|kind| !is_possible(kind)) {
-            return Err(Failure::usage(format_args!(
-                "{} takes a proxy, which carries only TCP; take it out of --faults",
-                kind.name()
-            )));
+        let obstacle = |kind: FaultKind| match kind {
+            FaultKind::LoseDisk if self.num_pservers == 1 => {
+                Some("takes a second pserver, which holds the copy")
+            }
+            _ if kind.needs_proxy() && !is_tcp => Some("takes a proxy, which carries only TCP"),
+            _ => None,
+        };
+        if let Some((kind, why)) = faults.iter().find_map(|&kind| Some((kind, obstacle(kind)?))) {
+            let line = format_args!("{} {why}; take it out of --faults", kind.name());
+            return Err(Failure::usage(line));
         }
+        let is_possible = |&kind: &FaultKind| obstacle(kind).is_none();
         let is_chosen = |kind: &FaultKind| faults.is_empty() || faults.contains(kind);
         Ok(DrillPlan {
             seed: self.seed,

@@ -1,14 +1,18 @@
 //! Applies a schedule's faults when they are due, ends the lasting ones, and records those that fire.
 
 use std::collections::BTreeMap;
-use std::mem;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
+use std::{fs, mem};
 
-use outrigger_cluster::Process;
 use outrigger_cluster::local_job::LocalJob;
+use outrigger_cluster::{Failure, Process};
 
-use super::schedule::{DrillPlan, Fault, FaultKind, FaultSchedule, ScheduledFault};
+use super::job_files::{self, JobFile};
+use super::losses::Loss;
+use super::schedule::{
+    Damage, DrillPlan, Fault, FaultKind, FaultSchedule, FileDamage, ScheduledFault,
+};
 use super::timeline::{FaultRecord, Timeline};
 use crate::proxy::{Direction, Injection, NetworkFault, Proxy};
 
@@ -26,6 +30,7 @@ pub struct FaultInjector {
     stopped: Vec<(Process, Instant)>,
     network_faults: Vec<ActiveNetworkFault>,
     pending_flips: Vec<PendingFlip>,
+    open_loss: Option<OpenLoss>,
     /// How many faults of each kind have fired.
     fired: BTreeMap<FaultKind, u64>,
     timeline: Timeline,
@@ -47,6 +52,14 @@ struct PendingFlip {
     applied_at: Receiver<Instant>,
 }
 
+/// The latest lost disk or damaged file, until the job has healed from it.
+struct OpenLoss {
+    loss: Loss,
+    description: String,
+    /// Since when the next loss has been waiting for this one to heal, if it has.
+    awaited_since: Option<Instant>,
+}
+
 impl FaultInjector {
     /// If the plan [needs proxies](DrillPlan::needs_proxies), there must be one before each pserver.
     pub fn new(plan: DrillPlan, proxies: Vec<Proxy>) -> Self {
@@ -62,6 +75,7 @@ impl FaultInjector {
             stopped: Vec::new(),
             network_faults: Vec::new(),
             pending_flips: Vec::new(),
+            open_loss: None,
             fired,
             timeline,
         }
@@ -74,7 +88,7 @@ impl FaultInjector {
     }
 
     /// Ends the faults whose time is up, and applies the next one if it is due.
-    pub fn turn(&mut self, job: &mut LocalJob<'_>) {
+    pub fn turn(&mut self, job: &mut LocalJob<'_>) -> Result<(), Failure> {
         let now = Instant::now();
         self.start.get_or_insert(now);
         self.record_network_faults();
@@ -86,7 +100,14 @@ impl FaultInjector {
             job.supervisor.resume(process);
         }
         if self.has_fired_enough() {
-            return;
+            return Ok(());
+        }
+        if self.open_loss.as_ref().is_some_and(|open| self.has_healed(&open.loss, job)) {
+            self.open_loss = None;
+        }
+        if let Some(open) = self.open_loss.as_mut().filter(|_| self.next_fault.fault.is_loss()) {
+            open.awaited_since.get_or_insert(now);
+            return Ok(());
         }
         // A burst opens on a steady job. A shard cannot name the rank of a connection that is still
         // being set up, so a flip there would be reported to nobody.
@@ -96,8 +117,15 @@ impl FaultInjector {
         if self.paused_since.is_some_and(|since| now - since >= self.next_fault.pause) {
             self.paused_since = None;
             let due = mem::replace(&mut self.next_fault, self.schedule.next_fault());
-            self.apply(due, job);
+            self.apply(due, job)?;
         }
+        Ok(())
+    }
+
+    /// Describes the loss whose healing has held up the next loss for `timeout`, if there is one.
+    pub fn unhealed_loss(&self, timeout: Duration) -> Option<&str> {
+        let open = self.open_loss.as_ref().filter(|_| !self.has_fired_enough())?;
+        (open.awaited_since?.elapsed() >= timeout).then_some(&open.description)
     }
 
     /// Whether the plan is fulfilled, and the job has recovered from all of it.
@@ -130,10 +158,27 @@ impl FaultInjector {
             && self.timeline.has_recovered()
     }
 
-    fn apply(&mut self, due: ScheduledFault, job: &mut LocalJob<'_>) {
+    /// A restarted pserver may still be fetching files, so the job must have recovered first.
+    fn has_healed(&self, loss: &Loss, job: &LocalJob<'_>) -> bool {
+        self.timeline.has_recovered()
+            && loss.has_healed(&self.list_files(job), self.schedule.plan().pservers)
+    }
+
+    fn list_files(&self, job: &LocalJob<'_>) -> Vec<JobFile> {
+        let processes = self.schedule.all_processes().into_iter();
+        job_files::list(&Vec::from_iter(processes.map(|process| (process, job.folder(process)))))
+    }
+
+    fn apply(&mut self, due: ScheduledFault, job: &mut LocalJob<'_>) -> Result<(), Failure> {
         let now = Instant::now();
         match due.fault {
-            Fault::Kill(victims) => self.kill(due.kind, &victims, job),
+            Fault::Kill(victims) => {
+                if let Some(record) = self.kill(due.kind, &victims, job) {
+                    self.record(record, now, Instant::now());
+                }
+            }
+            Fault::LoseDisk { pserver } => self.lose_disk(Process::Pserver(pserver), job)?,
+            Fault::DamageFile(damage) => self.damage_file(damage, job),
             Fault::Stop { process, lasts } => {
                 let is_running = self.stopped.iter().all(|(stopped, _)| *stopped != process);
                 if is_running && job.supervisor.pause(process) {
@@ -159,12 +204,52 @@ impl FaultInjector {
                 });
             }
         }
+        Ok(())
     }
 
-    /// Kills the victims. All are dead before the supervisor is next polled, and so before any is
-    /// restarted.
-    fn kill(&mut self, kind: FaultKind, victims: &[Process], job: &mut LocalJob<'_>) {
-        let (start, mut dead, mut checkpoint_bytes) = (Instant::now(), Vec::new(), None);
+    fn lose_disk(&mut self, pserver: Process, job: &mut LocalJob<'_>) -> Result<(), Failure> {
+        let (start, folder) = (Instant::now(), job.folder(pserver));
+        let Some(mut record) = self.kill(FaultKind::LoseDisk, &[pserver], job) else {
+            return Ok(());
+        };
+        fs::remove_dir_all(&folder).map_err(Failure::cannot(format_args!("delete {folder:?}")))?;
+        record.fault += " and deleted its folder";
+        self.record_loss(Loss::Disk, record, start);
+        Ok(())
+    }
+
+    fn damage_file(&mut self, planned: FileDamage, job: &mut LocalJob<'_>) {
+        let (start, files) = (Instant::now(), self.list_files(job));
+        let targets = Loss::targets(&files);
+        let Some(index) = planned.file.checked_rem(targets.len() as u64) else { return };
+        let file = targets[index as usize];
+        // The job may have deleted the file since it was listed.
+        let Ok(loss) = Loss::damage(file, planned.damage, planned.place) else { return };
+        let mut record =
+            FaultRecord::new(FaultKind::DamageFile, describe_damage(planned.damage, file));
+        if planned.kills
+            && let Some(kill) = self.kill(FaultKind::DamageFile, &[file.process], job)
+        {
+            record = FaultRecord { fault: format!("{}, and {}", record.fault, kill.fault), ..kill };
+        }
+        self.record_loss(loss, record, start);
+    }
+
+    fn record_loss(&mut self, loss: Loss, record: FaultRecord, fired: Instant) {
+        let description = record.fault.clone();
+        self.open_loss = Some(OpenLoss { loss, description, awaited_since: None });
+        self.record(record, fired, Instant::now());
+    }
+
+    /// Kills the victims, and returns a record unless none was running. All are dead before the
+    /// supervisor is next polled, and so before any is restarted.
+    fn kill(
+        &mut self,
+        kind: FaultKind,
+        victims: &[Process],
+        job: &mut LocalJob<'_>,
+    ) -> Option<FaultRecord> {
+        let (mut dead, mut checkpoint_bytes) = (Vec::new(), None);
         for &victim in victims {
             if job.supervisor.kill(victim) {
                 dead.push(victim);
@@ -174,13 +259,12 @@ impl FaultInjector {
             }
         }
         if dead.is_empty() {
-            return;
+            return None;
         }
         self.stopped.retain(|(process, _)| !dead.contains(process));
         let names: Vec<_> = dead.iter().map(Process::to_string).collect();
         let record = FaultRecord::new(kind, format!("killed {}", names.join(", ")));
-        let record = FaultRecord { kills: dead.len(), checkpoint_bytes, ..record };
-        self.record(record, start, Instant::now());
+        Some(FaultRecord { kills: dead.len(), checkpoint_bytes, ..record })
     }
 
     /// Records the network faults and flips that have fired since the last call.
@@ -228,6 +312,16 @@ fn describe(fault: NetworkFault, shard: usize) -> String {
         NetworkFault::Stall => format!("stalled {pserver}'s bytes"),
         NetworkFault::Swallow => format!("swallowed {pserver}'s bytes"),
     }
+}
+
+fn describe_damage(damage: Damage, file: &JobFile) -> String {
+    let verb = match damage {
+        Damage::Invert => "inverted a byte of",
+        Damage::Truncate => "truncated",
+        Damage::Delete => "deleted",
+    };
+    let copy = if file.copy_of.is_some() { "copy of " } else { "" };
+    format!("{verb} {}'s {copy}{}", file.process, file.name())
 }
 
 fn describe_duration(lasts: Option<Duration>) -> String {

@@ -20,6 +20,8 @@ use crate::proxy::Proxy;
 
 /// How often the fault injector gets a turn.
 const TICK: Duration = Duration::from_millis(5);
+/// A loss may take this much longer than `reconnect_timeout` to heal, which leaves time for a scrub.
+const HEALING_MARGIN: Duration = Duration::from_secs(30);
 
 /// The job that a drill puts through faults.
 pub enum DrillJob {
@@ -108,7 +110,8 @@ impl<'a> DrillRun<'a> {
                 _ => {}
             }
             if may_inject && self.is_running() {
-                injector.turn(&mut self.processes);
+                injector.turn(&mut self.processes)?;
+                self.check_healing(&injector)?;
             }
             if injector.is_done() {
                 self.step_limit.end_at(0).map_err(cannot_write_limit)?;
@@ -120,6 +123,19 @@ impl<'a> DrillRun<'a> {
         let timeline = injector.finish();
         timeline[shown..].iter().try_for_each(show)?;
         Ok(DisturbedRun { audit, timeline, damage_reports })
+    }
+
+    /// Fails if a loss does not heal, since the counting job would then run for ever. A model's job
+    /// ends with its data, and the scrub of its files may take any time.
+    fn check_healing(&self, injector: &FaultInjector) -> Result<(), Failure> {
+        let timeout = self.processes.supervisor.reconnect_timeout().saturating_add(HEALING_MARGIN);
+        match (&self.job, injector.unhealed_loss(timeout)) {
+            (DrillJob::Counting(_), Some(loss)) => Err(Failure::timeout(format_args!(
+                "the job has not healed within {timeout:.0?} after the drill {loss}; run it again \
+                 with OUTRIGGER_LOG=debug to see its processes' lines"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn start_trainers(&mut self, pservers: &[SocketAddr]) {

@@ -33,11 +33,15 @@ pub enum FaultKind {
     Delay,
     /// [`NetworkFault::Swallow`].
     Swallow,
+    /// SIGKILL to one pserver, which is restarted with an empty folder.
+    LoseDisk,
+    /// One file in the folder of any process is changed, cut short or deleted.
+    DamageFile,
 }
 
 impl FaultKind {
     /// Every kind.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Kill,
         Self::KillPserver,
         Self::Stop,
@@ -45,6 +49,8 @@ impl FaultKind {
         Self::Cut,
         Self::Delay,
         Self::Swallow,
+        Self::LoseDisk,
+        Self::DamageFile,
     ];
 
     /// Whether the fault can be applied only by a proxy, which carries only TCP.
@@ -62,6 +68,8 @@ impl FaultKind {
             Self::Cut => "cut",
             Self::Delay => "delay",
             Self::Swallow => "swallow",
+            Self::LoseDisk => "lose_disk",
+            Self::DamageFile => "damage_file",
         }
     }
 }
@@ -134,6 +142,37 @@ pub enum Fault {
     Stop { process: Process, lasts: Duration },
     Flip { receiver: Process, request: FlipRequest },
     Network { shard: usize, fault: NetworkFault, lasts: Option<Duration> },
+    LoseDisk { pserver: usize },
+    DamageFile(FileDamage),
+}
+
+impl Fault {
+    /// Whether the fault destroys stored bytes.
+    pub fn is_loss(&self) -> bool {
+        matches!(self, Self::LoseDisk { .. } | Self::DamageFile(_))
+    }
+}
+
+/// Damage to one of the files that the job has at that moment.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FileDamage {
+    /// A random number that picks the file.
+    pub file: u64,
+    /// A random number that picks the byte.
+    pub place: u64,
+    pub damage: Damage,
+    /// Whether the process that has the file is killed too. A quick job would otherwise delete most
+    /// damaged files without ever reading them.
+    pub kills: bool,
+}
+
+/// What happens to a damaged file.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Damage {
+    /// One byte is inverted.
+    Invert,
+    Truncate,
+    Delete,
 }
 
 /// A fault, and the pause that comes before it.
@@ -214,10 +253,26 @@ impl FaultSchedule {
                 1 + self.random_below(LONGEST_DELAY_MILLIS),
             ))),
             FaultKind::Swallow => lasting(NetworkFault::Swallow),
+            FaultKind::LoseDisk => Fault::LoseDisk { pserver: shard },
+            FaultKind::DamageFile => Fault::DamageFile(self.file_damage()),
         }
     }
 
-    fn all_processes(&self) -> Vec<Process> {
+    fn file_damage(&mut self) -> FileDamage {
+        // With no second copy to compare, the drill could not tell whether a deleted file is needed.
+        let damages: &[Damage] = match self.plan.pservers {
+            1 => &[Damage::Invert, Damage::Truncate],
+            _ => &[Damage::Invert, Damage::Truncate, Damage::Delete],
+        };
+        FileDamage {
+            file: self.random_below(u64::MAX),
+            place: self.random_below(u64::MAX),
+            damage: damages[self.random_below(damages.len() as u64) as usize],
+            kills: self.random_below(2) == 0,
+        }
+    }
+
+    pub fn all_processes(&self) -> Vec<Process> {
         let pservers = (0..self.plan.pservers).map(Process::Pserver);
         pservers.chain((0..self.plan.trainers).map(Process::Trainer)).collect()
     }
@@ -288,8 +343,8 @@ mod tests {
 
     #[test]
     fn each_round_has_every_kind_and_kills_reach_every_set_of_processes() {
-        let (faults, mut sets) = (faults(1, 7 * 400), Vec::new());
-        for round in faults.chunks(7) {
+        let (faults, mut sets) = (faults(1, 9 * 400), Vec::new());
+        for round in faults.chunks(9) {
             assert!(
                 FaultKind::ALL
                     .iter()
