@@ -18,6 +18,8 @@ pub struct Flags {
     /// Where checkpoints go. Started again with the same folder, the pserver carries on
     #[arg(long, value_name = "DIR")]
     save_dir: PathBuf,
+    #[command(flatten)]
+    object_store: flags::ObjectStoreFlags,
     /// The first port; 0 picks free ones
     #[arg(long, default_value_t = flags::PSERVER_PORT)]
     port: u16,
@@ -43,6 +45,7 @@ pub struct Flags {
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let config = PserverConfig {
         save_dir: flags.save_dir,
+        checkpoint_url: flags.object_store.checkpoint_url,
         port: flags.port,
         ports: Ports { dense: flags.ports_num, sparse: flags.ports_num_for_sparse },
         trainers: flags.num_trainers,

@@ -114,7 +114,7 @@ fn three_shards_export_what_the_trainer_saved_and_two_of_them_nothing() {
 }
 
 #[test]
-fn a_damaged_checkpoint_is_named_and_the_one_before_is_exported() {
+fn a_damaged_checkpoint_is_rebuilt_from_parity_or_else_the_one_before_is_exported() {
     let workspace = Workspace::new();
     workspace.run(&train("hashed", "--save_dir job")).json();
     let shard = format!("job/local-pserver/{}", workspace.names("job/local-pserver")[0]);
@@ -122,6 +122,13 @@ fn a_damaged_checkpoint_is_named_and_the_one_before_is_exported() {
         workspace.names(&shard).into_iter().rfind(|name| name.ends_with("checkpoint")).unwrap();
     workspace.write(&format!("{shard}/{newest}"), "");
 
+    let ending = workspace.run("export --save_dir job --output out.safetensors");
+    assert_eq!(ending.json()["finished"], true);
+    assert!(ending.log[0].ends_with("using parity"), "{:?}", ending.log);
+
+    for parity in workspace.names(&shard).into_iter().filter(|name| name.ends_with("parity")) {
+        workspace.write(&format!("{shard}/{parity}"), "");
+    }
     let ending = workspace.run("export --save_dir job --output out.safetensors");
     assert_eq!(ending.json()["finished"], false);
     assert!(ending.log[0].contains(&format!("{newest}\" is damaged")), "{:?}", ending.log);

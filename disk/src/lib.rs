@@ -12,4 +12,7 @@ mod s3;
 pub use files::{ContentTag, Files, Listing, NewFile, ObjectFolder, StoredFile};
 pub use folder::{create_folder, sync_folder};
 pub use lock::{FolderLock, LockError, LockOutcome, try_lock};
-pub use s3::{check_url, is_url, may_pass, open_url, open_url_for_reading, open_url_with, retry};
+pub use s3::{
+    ReadAheadFolder, RetryPolicy, check_url, is_url, may_pass, open_url, open_url_for_reading,
+    open_url_with,
+};

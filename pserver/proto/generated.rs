@@ -307,6 +307,34 @@ pub struct RowGroup {
     #[prost(uint32, repeated, tag = "3")]
     pub lens: ::prost::alloc::vec::Vec<u32>,
 }
+/// The object `run`, which says whose prefix in an object store this is.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct StoreOwner {
+    #[prost(fixed64, tag = "1")]
+    pub run: u64,
+}
+/// The object `shard-N/lease`, which says which process writes that shard's objects.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct StoreLease {
+    /// Drawn at random when the lease is taken.
+    #[prost(fixed64, tag = "1")]
+    pub holder_id: u64,
+    /// The holder's host and folder.
+    #[prost(string, tag = "2")]
+    pub location: ::prost::alloc::string::String,
+    /// Makes each content of the lease differ from the one before.
+    #[prost(uint64, tag = "3")]
+    pub renewals: u64,
+    #[prost(bool, tag = "4")]
+    pub is_released: bool,
+}
+/// An object under `uploaded/`, which says that a shard has uploaded a version.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct StoreMarker {
+    /// The names of the version's objects in the shard's folder.
+    #[prost(string, repeated, tag = "1")]
+    pub files: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
 /// Tells a shard where its second copy is.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct CopyPlace {
@@ -560,6 +588,9 @@ pub struct Claim {
     /// Absent if the job has only one pserver.
     #[prost(message, optional, tag = "5")]
     pub copy: ::core::option::Option<CopyPlace>,
+    /// The shards have no checkpoint in common, so each first fetches those in its object store, if any.
+    #[prost(bool, tag = "6")]
+    pub fetch_from_store: bool,
 }
 /// The shard would accept the Claim.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -615,6 +646,9 @@ pub struct Hello {
     pub step: u64,
     #[prost(message, optional, tag = "6")]
     pub copy: ::core::option::Option<CopyPlace>,
+    /// The shard's index, by which a shard that has lost its folder finds its objects in the store.
+    #[prost(uint32, tag = "7")]
+    pub shard: u32,
 }
 /// Answers a Hello. The trainer sends its pushes from `version` on.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -738,6 +772,9 @@ pub struct Close {
     /// If the period is over, this rank can do without the checkpoint. It is skipped if all ranks say so.
     #[prost(bool, tag = "5")]
     pub may_skip_checkpoint: bool,
+    /// Some shard is still uploading. If any rank says so, this step's checkpoint is not uploaded.
+    #[prost(bool, tag = "6")]
+    pub skip_upload: bool,
 }
 /// Body: the keys of each part. The parts of sparse tables come first.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -781,6 +818,9 @@ pub struct Pulled {
     /// The shard asks the ranks to skip a periodic checkpoint, since its last one was too recent.
     #[prost(bool, tag = "6")]
     pub wants_pause: bool,
+    /// A checkpoint of this version, or of an earlier one, has yet to reach the object store.
+    #[prost(bool, tag = "7")]
+    pub is_uploading: bool,
 }
 /// Asks for up to `limit` rows of a sparse table, with keys above `after`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -923,6 +963,9 @@ pub struct Status {
     pub damaged_files: u64,
     #[prost(uint64, tag = "26")]
     pub repaired_files: u64,
+    /// Absent if the shard has no object store.
+    #[prost(message, optional, tag = "27")]
+    pub uploads: ::core::option::Option<status::Uploads>,
 }
 /// Nested message and enum types in `Status`.
 pub mod status {
@@ -947,6 +990,17 @@ pub mod status {
         pub name: ::prost::alloc::string::String,
         #[prost(uint64, tag = "2")]
         pub rows: u64,
+    }
+    #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+    pub struct Uploads {
+        /// The newest version that this process has found or put in the store.
+        #[prost(uint64, optional, tag = "1")]
+        pub stored: ::core::option::Option<u64>,
+        /// For how long an upload has been running, or 0.
+        #[prost(uint64, tag = "2")]
+        pub running_time: u64,
+        #[prost(uint64, tag = "3")]
+        pub failed_attempts: u64,
     }
     #[derive(
         Clone,

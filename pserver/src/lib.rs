@@ -59,6 +59,7 @@ pub mod status;
 mod step;
 mod storage;
 mod store;
+mod upload;
 mod vectors;
 mod wire;
 mod workers;

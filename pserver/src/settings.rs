@@ -2,6 +2,7 @@
 
 use outrigger_transport::Setting;
 
+pub const CHECKPOINT_URL: Setting = Setting("checkpoint_url");
 pub const HOST: Setting = Setting("host");
 pub const INIT_MODEL_PATH: Setting = Setting("init_model_path");
 pub const MEMORY_LIMIT: Setting = Setting("memory_limit");

@@ -27,6 +27,8 @@ class Options(TypedDict, total=False):
     """Each pserver's `HOST[:PORT]`, in the same order on every rank. With none, rank 0 runs one."""
     save_dir: str | os.PathLike[str] | None
     """The folder for this rank's files, and for the checkpoints of a pserver inside the process."""
+    checkpoint_url: str | None
+    """An `s3://BUCKET/PREFIX` that keeps the checkpoints too. Give every pserver the same."""
     init_model_path: str | os.PathLike[str] | None
     """An earlier job's folder or `s3://` URL. Its tables continue by name, on any shards."""
     seed: int | None
@@ -78,6 +80,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "world_size": _values.whole(1, _native.MAX_RANKS),
     "pservers": _values.names("HOST or HOST:PORT"),
     "save_dir": _values.path,
+    "checkpoint_url": _values.checkpoint_url,
     "init_model_path": _values.path_or_url,
     "seed": _values.whole(0, (1 << 64) - 1),
     "saving_period_by_batches": _values.whole(1, 1 << 62),
@@ -111,6 +114,7 @@ class Settings:
     """If all ranks are known to share this host, a name that tells their job from others there."""
     pservers: Sequence[str] = ()
     save_dir: Path | None = None
+    checkpoint_url: str | None = None
     init_model_path: Path | str | None = None
     seed: int = 0
     saving_period_by_batches: int | None = None

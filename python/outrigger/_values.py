@@ -67,6 +67,10 @@ def path_or_url(value: Any) -> Path | str:
     return value if isinstance(value, str) and re.match(r"[a-zA-Z0-9]+://", value) else path(value)
 
 
+def checkpoint_url(value: Any) -> str:
+    return _native.parse_checkpoint_url(text(value))
+
+
 def names(form: str) -> Callable[[Any], list[str]]:
     """Makes a reader of a list whose entries have this form."""
 

@@ -21,6 +21,7 @@ pub struct Settings {
     single_host_job: Option<String>,
     pservers: Vec<String>,
     pub save_dir: Option<PathBuf>,
+    checkpoint_url: Option<String>,
     pub init_model_path: Option<PathBuf>,
     pub seed: u64,
     pub saving_period_by_batches: Option<u64>,
@@ -66,6 +67,7 @@ impl Settings {
             replay_memory: self.replay_memory,
             io_threads: self.io_threads,
             memory_limit: self.memory_limit,
+            checkpoint_url: self.checkpoint_url.clone(),
             listener: Listener { host: None, nics: None, insecure: false, connection },
         })
     }
@@ -143,6 +145,11 @@ pub fn option_variable(option: &str) -> Option<(String, String)> {
 #[pyfunction]
 pub fn parse_bytes(text: &str) -> PyResult<u64> {
     values::bytes(text).map_err(PyValueError::new_err)
+}
+
+#[pyfunction]
+pub fn parse_checkpoint_url(text: &str) -> PyResult<String> {
+    values::checkpoint_url(text).map_err(PyValueError::new_err)
 }
 
 #[pyfunction]

@@ -33,7 +33,8 @@ mod _native {
     use crate::client::Client;
     #[pymodule_export]
     use crate::config::{
-        default_replay_memory, launched_rank, option_variable, parse_bytes, parse_seconds,
+        default_replay_memory, launched_rank, option_variable, parse_bytes, parse_checkpoint_url,
+        parse_seconds,
     };
     #[pymodule_export]
     use crate::folder::RankFolder;

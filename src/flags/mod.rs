@@ -23,7 +23,7 @@ pub use outrigger_text::units::list;
 pub use data::{DataFlags, DialectFlags};
 pub use network::{ConnectionFlags, ListenerFlags, MetricsFlags, TransportFlags};
 use paddle::Translation;
-pub use pservers::{MemoryFlags, PserverListFlags, ShardFlags};
+pub use pservers::{MemoryFlags, ObjectStoreFlags, PserverListFlags, ShardFlags};
 pub use spelling::{flag, path_flag};
 pub use transport_list::TransportListFlags;
 pub use values::{Sizes, bandwidth, count, percent, rate, threads};

@@ -1,4 +1,4 @@
-//! The flags that name a job's shards, and bound a pserver's memory.
+//! The flags that name a job's shards and its object store, and bound a pserver's memory.
 
 use std::num::{NonZeroU16, NonZeroUsize};
 
@@ -41,6 +41,14 @@ pub struct MemoryFlags {
     /// Stop the job cleanly before a pserver's process uses more [default: what its host or cgroup has]
     #[arg(long, value_name = "BYTES", value_parser = values::bytes)]
     pub memory_limit: Option<u64>,
+}
+
+// The flag of every process of a job that is kept in an object store.
+#[derive(Args)]
+pub struct ObjectStoreFlags {
+    /// Also keep the checkpoints and the model in this object store. Give every process the same
+    #[arg(long, value_name = "s3://BUCKET/PREFIX", value_parser = values::checkpoint_url)]
+    pub checkpoint_url: Option<String>,
 }
 
 // The flags of the commands whose pservers are processes of their own.

@@ -12,8 +12,8 @@ use outrigger_cluster::metrics::{Metrics, TrainerMetrics};
 use outrigger_cluster::{Failure, events};
 use outrigger_pserver::{Client, default_replay_memory};
 use outrigger_trainer::{
-    History, MissingParameter, Options, Prepared, Progress, Recovery, Trainer, TrainingEvent,
-    TrainingReport,
+    History, MissingParameter, ObjectStore, Options, Prepared, Progress, Recovery, Trainer,
+    TrainingEvent, TrainingReport,
 };
 
 use crate::exit;
@@ -38,6 +38,8 @@ pub struct Flags {
     /// Where the model goes, and what a restart needs
     #[arg(long, value_name = "DIR")]
     save_dir: PathBuf,
+    #[command(flatten)]
+    object_store: flags::ObjectStoreFlags,
     /// This trainer's --train_data is its own, and not that of all trainers
     #[arg(long)]
     own_data: bool,
@@ -237,6 +239,7 @@ impl Flags {
             replay_memory: self.cluster.replay_memory.unwrap_or_else(|| default_replay_memory(1)),
             io_threads: self.cluster.io_threads,
             memory_limit: self.cluster.memory.memory_limit,
+            checkpoint_url: self.object_store.checkpoint_url.clone(),
             listener: self.listener.config(),
         }
     }
@@ -249,7 +252,10 @@ impl Flags {
             test_data: self.test_data.clone(),
             data: self.data.options(),
             save_dir: self.save_dir.clone(),
-            object_store: None,
+            object_store: config.checkpoint_url.clone().map(|url| ObjectStore {
+                url,
+                timeout: config.listener.connection.reconnect_timeout,
+            }),
             rank: config.rank,
             trainers: config.trainers,
             seed: self.seed,

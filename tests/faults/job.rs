@@ -45,6 +45,10 @@ pub struct Job {
     trainers: usize,
     /// The flags of every trainer. They name the data, and override the usual ones.
     flags: String,
+    /// The flags of every pserver and trainer.
+    pub common_flags: String,
+    /// The environment variables of every command.
+    pub variables: Vec<(String, String)>,
     /// Each running process, and the path of its log file.
     processes: BTreeMap<Role, (Child, PathBuf)>,
     /// The number of processes started so far, which numbers their log files.
@@ -66,6 +70,8 @@ impl Job {
             shards,
             trainers,
             flags: "--train_data data.csv".into(),
+            common_flags: String::new(),
+            variables: Vec::new(),
             processes,
             started: 0,
             rank_0_log: None,
@@ -134,6 +140,7 @@ impl Job {
         command.args(arguments.split_whitespace()).stdin(Stdio::null());
         command.current_dir(&self.folder).env_remove("OUTRIGGER_TOKEN").env_remove("OUTRIGGER_LOG");
         command.env("OUTRIGGER_TOKEN_DIR", env!("CARGO_TARGET_TMPDIR"));
+        command.envs(self.variables.iter().cloned());
         command
     }
 
@@ -182,7 +189,8 @@ impl Job {
 
     /// Starts the process of `role` with more `flags`, which override the usual ones.
     pub fn start_with(&mut self, role: Role, flags: &str) {
-        self.start_command(role, self.outrigger(&format!("{} {flags}", self.arguments(role))));
+        let arguments = format!("{} {} {flags}", self.arguments(role), self.common_flags);
+        self.start_command(role, self.outrigger(&arguments));
     }
 
     pub fn start_command(&mut self, role: Role, mut command: Command) {
@@ -227,6 +235,18 @@ impl Job {
         while let Some((_, (mut process, _))) = self.processes.pop_first() {
             let _ = process.kill().and_then(|()| process.wait());
         }
+    }
+
+    /// Asks the process to stop, unless it has exited, and waits until it has.
+    pub fn stop(&mut self, role: Role) {
+        self.signal(role, libc::SIGTERM);
+        if role == Role::Rank(0) {
+            // Nobody reads its log any more, so its last line must not wait for room in the pipe.
+            let lines = self.rank_0_log.take().unwrap();
+            thread::spawn(move || lines.iter().count());
+        }
+        eventually(|| self.processes.get_mut(&role).unwrap().0.try_wait().unwrap());
+        self.processes.remove(&role);
     }
 
     pub fn restart(&mut self, role: Role) {

@@ -5,7 +5,10 @@ mod job;
 mod large_tables;
 mod lost_files;
 mod metrics;
+#[path = "../../disk/tests/minio/mod.rs"]
+mod minio;
 mod models;
+mod object_store;
 mod status;
 mod unauthenticated_peers;
 

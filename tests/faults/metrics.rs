@@ -35,7 +35,7 @@ fn value(metrics: &str, series: &str) -> Option<f64> {
 
 /// The first scrape in which `series` is at least `min_value`.
 #[track_caller]
-fn scrape_until(job: &Job, role: Role, series: &str, min_value: f64) -> String {
+pub fn scrape_until(job: &Job, role: Role, series: &str, min_value: f64) -> String {
     let address = metrics_address(job, role);
     let token = job.outrigger("token --metrics").output().unwrap().stdout;
     let header = format!("Authorization: Bearer {}\r\n", str::from_utf8(&token).unwrap().trim());

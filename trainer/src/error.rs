@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use outrigger_pserver::Severity;
 
-use crate::option_names::{BATCH_SIZE, OUTPUT, SAVE_DIR, TRAINER_COUNT, USE_GPU};
+use crate::option_names::{BATCH_SIZE, CHECKPOINT_URL, OUTPUT, SAVE_DIR, TRAINER_COUNT, USE_GPU};
 
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -71,6 +71,14 @@ pub enum Error {
         theirs: String,
         /// The setting's value in this run.
         ours: String,
+    },
+    /// As [`OtherJob`](Self::OtherJob), for a run whose object store may hold that other job.
+    #[error("{cause}, with a new {CHECKPOINT_URL} in place of {url:?}")]
+    OtherStoredJob {
+        /// How the two jobs differ.
+        cause: Box<Error>,
+        /// This run's prefix in the store.
+        url: String,
     },
     /// The pservers hold something that this version of the trainer did not write.
     #[error(
@@ -151,7 +159,10 @@ impl Error {
     /// Says whose fault the error is, and whether a restart may help.
     pub fn severity(&self) -> Severity {
         match self {
-            Self::Input { .. } | Self::Unreadable { .. } | Self::OtherJob { .. } => Severity::Usage,
+            Self::Input { .. }
+            | Self::Unreadable { .. }
+            | Self::OtherJob { .. }
+            | Self::OtherStoredJob { .. } => Severity::Usage,
             Self::Unwritable { cause, .. } if cause.kind() == io::ErrorKind::NotFound => {
                 Severity::Usage
             }

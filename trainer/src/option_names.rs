@@ -5,6 +5,7 @@ use outrigger_pserver::Setting;
 pub(crate) const ALLOW_UNSEEN: Setting = Setting("allow_unseen");
 pub(crate) const BATCH_SIZE: Setting = Setting("batch_size");
 pub(crate) const CATEGORICAL: Setting = Setting("categorical");
+pub(crate) const CHECKPOINT_URL: Setting = Setting("checkpoint_url");
 pub(crate) const CLASSES: Setting = Setting("classes");
 pub(crate) const CONFIG: Setting = Setting("config");
 pub(crate) const DECIMAL: Setting = Setting("decimal");

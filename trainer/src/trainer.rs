@@ -96,7 +96,18 @@ pub enum JobLocation<'a> {
 
 impl Trainer {
     /// Reads the model file and all the data, or finds them in an earlier run's cache.
-    pub fn prepare(options: Options, mut pservers: JobLocation<'_>) -> Result<Prepared> {
+    pub fn prepare(options: Options, pservers: JobLocation<'_>) -> Result<Prepared> {
+        let url = options.object_store.as_ref().map(|store| store.url.clone());
+        Self::read_inputs(options, pservers).map_err(|error| match (error, url) {
+            // A new save directory alone would find the same job in the store.
+            (cause @ Error::OtherJob { .. }, Some(url)) => {
+                Error::OtherStoredJob { cause: Box::new(cause), url }
+            }
+            (error, _) => error,
+        })
+    }
+
+    fn read_inputs(options: Options, mut pservers: JobLocation<'_>) -> Result<Prepared> {
         let model = ModelFile::read(&options.model)?;
         if let Some(gpus) = &options.gpus {
             cuda::check(gpus)?;

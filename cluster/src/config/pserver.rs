@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use outrigger_pserver::{Pserver, SERVICE};
 
 use super::network::{Listener, every_address};
-use super::shards::{Ports, require_trainers};
+use super::shards::{Ports, require_checkpoint_url, require_trainers};
 use crate::Failure;
 
 /// Everything that a user can say about a pserver process.
@@ -15,6 +15,8 @@ use crate::Failure;
 pub struct PserverConfig {
     /// Where checkpoints go.
     pub save_dir: PathBuf,
+    /// The prefix in an object store to which checkpoints go as well.
+    pub checkpoint_url: Option<String>,
     /// The first port. 0 picks free ones.
     pub port: u16,
     pub ports: Ports,
@@ -48,9 +50,13 @@ impl PserverConfig {
         if let Some(trainers) = self.trainers {
             require_trainers(&mut options, trainers);
         }
+        require_checkpoint_url(&mut options, self.checkpoint_url.as_deref());
         let mut pserver = Pserver::bind(&address, self.ports.count(), &self.save_dir, &options)?;
         if let Some(bytes) = self.memory_limit {
             pserver.limit_memory(bytes);
+        }
+        if let Some(url) = &self.checkpoint_url {
+            pserver.upload_to(url)?;
         }
         if let Some(threads) = self.threads {
             pserver.use_threads(threads);

@@ -14,7 +14,7 @@ use outrigger_transport::{Address, InProcess, Options, Secret, Setting, Transpor
 use super::background::BackgroundPserver;
 use super::locked_memory;
 use super::network::{Listener, add_default_token};
-use super::shards::{Pservers, Shards, require_trainers};
+use super::shards::{Pservers, Shards, require_checkpoint_url, require_trainers};
 use super::token::Token;
 use crate::{Failure, threads};
 
@@ -39,6 +39,9 @@ pub struct RankConfig {
     pub io_threads: Option<NonZeroUsize>,
     /// The memory limit of an embedded pserver.
     pub memory_limit: Option<u64>,
+    /// The job's prefix in an object store. An embedded pserver uploads to it, and other pservers
+    /// must have been given the same.
+    pub checkpoint_url: Option<String>,
     /// The rank's network options. Its `host` and `nics` only say where metrics are served.
     pub listener: Listener,
 }
@@ -89,6 +92,7 @@ impl RankConfig {
         }
         self.pservers.ports.require(&mut network);
         require_trainers(&mut network, self.trainers);
+        require_checkpoint_url(&mut network, self.checkpoint_url.as_deref());
         Ok(network)
     }
 
@@ -152,6 +156,9 @@ impl RankConfig {
         };
         if let Some(bytes) = self.memory_limit {
             pserver.limit_memory(bytes);
+        }
+        if let Some(url) = &self.checkpoint_url {
+            pserver.upload_to(url)?;
         }
         let mut shards = Shards::default();
         shards.add_pserver(pserver.addresses().into_iter().map(Address::from).collect(), ports);

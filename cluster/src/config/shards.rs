@@ -13,6 +13,7 @@ pub const PSERVER_PORT: u16 = 7164;
 // The keys of the handshake's terms. They are on the wire, so they never change.
 const DENSE_PORTS_TERM: &str = "--ports_num";
 const SPARSE_PORTS_TERM: &str = "--ports_num_for_sparse";
+const CHECKPOINT_URL_TERM: &str = "--checkpoint_url";
 const TRAINERS_TERM: &str = "--num_gradient_servers";
 
 const PSERVERS: Setting = Setting("pservers");
@@ -103,6 +104,12 @@ pub fn pserver_address(text: &str) -> Result<Address, outrigger_transport::Error
 /// Has the handshake refuse a peer that was started with another number of trainers.
 pub fn require_trainers(options: &mut Options, trainers: NonZeroU32) {
     options.terms.insert(TRAINERS_TERM.into(), trainers.to_string());
+}
+
+/// Has the handshake refuse a peer that was started with another object store, or with none. Such
+/// a job would finish with only a part of it stored.
+pub fn require_checkpoint_url(options: &mut Options, url: Option<&str>) {
+    options.terms.insert(CHECKPOINT_URL_TERM.into(), url.unwrap_or("unset").into());
 }
 
 #[cfg(test)]

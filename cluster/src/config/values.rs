@@ -14,6 +14,12 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
+/// A prefix in an object store, as `s3://BUCKET/PREFIX`. A slash at its end is dropped.
+pub fn checkpoint_url(text: &str) -> Result<String, String> {
+    outrigger_disk::check_url(text).map_err(|problem| problem.to_string())?;
+    Ok(text.trim_end_matches('/').to_owned())
+}
+
 /// A whole number of bytes. `K` and `KiB` are 1024 and `KB` is 1000, as for `dd`; so on to `T`.
 pub fn bytes(text: &str) -> Result<u64, &'static str> {
     const FORM: &str = "give a whole number of bytes, such as 64, 4K, 1MiB or 2GB";

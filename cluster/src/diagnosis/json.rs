@@ -68,6 +68,7 @@ fn shard(ShardView { number, address, status }: &ShardView) -> Value {
         "copy_complete": status.is_copy_complete,
         "damaged_files": status.damaged_files,
         "repaired_files": status.counts.repaired_files,
+        "uploaded": status.uploads.and_then(|uploads| uploads.step),
         "waited_seconds": status.waited.as_secs_f64(),
         "memory_bytes": status.memory,
         "rows": rows_of(status),

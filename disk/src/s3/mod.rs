@@ -14,14 +14,15 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use object_store::path::Path as Key;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, PutPayload, UpdateVersion};
 
 use crate::{ContentTag, Files, Listing, NewFile, ObjectFolder, StoredFile};
 use config::{Location, Variables};
-use read_ahead::ReadAheadFolder;
-pub use retry::{may_pass, retry};
+pub use read_ahead::ReadAheadFolder;
+pub use retry::{RetryPolicy, may_pass};
 use store::Store;
 
 /// Whether a path is meant as a URL, such as `s3://BUCKET/PREFIX`. It need not be a valid one.
@@ -52,10 +53,11 @@ pub fn open_url(url: &str) -> io::Result<Arc<dyn ObjectFolder>> {
     open_url_with(url, variables)
 }
 
-/// Like [`open_url`], for a reader that makes small reads and does not retry. The folder reads
-/// ahead, in at most 64 MiB of memory, and repeats a failed call for 15 s.
+/// Like [`open_url`], for a reader that makes small reads and does not retry. The folder is
+/// a [`ReadAheadFolder`] that repeats a failed call for 15 s.
 pub fn open_url_for_reading(url: &Path) -> io::Result<Arc<dyn Files>> {
-    Ok(Arc::new(ReadAheadFolder::new(open_url(&url.to_string_lossy())?)))
+    let policy = RetryPolicy::new(Duration::from_secs(15));
+    Ok(Arc::new(ReadAheadFolder::new(open_url(&url.to_string_lossy())?, policy)))
 }
 
 /// Like [`open_url`], with `variables` in place of the process's environment.

@@ -12,6 +12,7 @@ pub mod names;
 pub mod parity;
 mod read_ahead;
 mod reader;
+pub mod redundant;
 pub mod row_file;
 mod row_loader;
 #[cfg(test)]

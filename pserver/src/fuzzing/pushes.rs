@@ -32,6 +32,7 @@ pub fn push(input: &mut FuzzInput<'_>, step: u64) -> (Push, u64) {
         samples: input.number(is_update.into()),
         state_len: input.number(1),
         has_more: input.flag(),
+        skip_upload: input.flag(),
     };
     let close = (input.byte() < 240 && stream.is_none()).then_some(close);
     let written = writes.iter().filter_map(|write| match write.kind? {

@@ -280,6 +280,7 @@ impl FuzzedShards<'_> {
                         .collect(),
                     is_writing: input.flag(),
                     wants_pause: input.flag(),
+                    is_uploading: input.flag(),
                 };
                 (Reply::Pulled(pulled), body_len.wrapping_add(patch_len))
             }

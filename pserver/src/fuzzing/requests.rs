@@ -164,6 +164,7 @@ impl FuzzedTrainers<'_> {
                         first,
                         step: version,
                         copy,
+                        shard: input.number(0) as u32,
                     }),
                     0,
                 )
@@ -180,6 +181,7 @@ impl FuzzedTrainers<'_> {
                     position: Some(position),
                     run: input.flag().then(|| input.number(0)),
                     copy: copy_place(input),
+                    fetch_from_store: input.flag(),
                 };
                 (
                     if choice == 2 { Request::Check(claim) } else { Request::Claim(claim) },

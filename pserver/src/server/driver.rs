@@ -80,7 +80,8 @@ impl ShardDriver {
             // The cause for which the shard ended came first, so that one is reported.
             return Ok(());
         }
-        if error.severity() != Severity::Fatal {
+        // A store that has failed for good, or for the whole timeout, would fail a restart too.
+        if error.severity() != Severity::Fatal && !matches!(error, Error::ObjectStore { .. }) {
             return Err(error);
         }
         // A restart cannot help, so the trainers must not wait for one.

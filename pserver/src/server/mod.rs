@@ -23,6 +23,7 @@ use outrigger_transport::{Address, Options, Poller, Server};
 use crate::Error;
 use crate::checkpoint::Directory;
 use crate::memory::MemoryBudget;
+use crate::settings::CHECKPOINT_URL;
 use crate::status::{Monitor, Publisher, ShardStatus};
 use threads::BoundShard;
 pub use threads::Outcome;
@@ -106,6 +107,7 @@ impl Pserver {
                 disk_clock: CallClock::new(stopper.stop.clone()),
                 options: options.clone(),
                 keeps_second_copy: true,
+                object_store: None,
                 publisher: Publisher::new(),
             });
         }
@@ -136,6 +138,20 @@ impl Pserver {
     /// the copies of others.
     pub fn keep_no_second_copy(&mut self) {
         self.shards.iter_mut().for_each(|shard| shard.keeps_second_copy = false);
+    }
+
+    /// Also keeps the checkpoints in an S3-compatible object store, under `s3://BUCKET/PREFIX`. The
+    /// `AWS_*` variables give the keys and the store's address. Every pserver of a job must be given
+    /// the same URL, and every job its own.
+    ///
+    /// A shard that has lost its folder resumes from the store. Uploads delay no step, but the job
+    /// finishes only once its last checkpoint is stored. This call sends no request.
+    pub fn upload_to(&mut self, url: &str) -> Result<(), Error> {
+        // The error leaves out the URL, which may hold a key by mistake.
+        let prefix = outrigger_disk::open_url(url)
+            .map_err(|cause| Error::Invalid(format!("cannot use {CHECKPOINT_URL}: {cause}")))?;
+        self.shards.iter_mut().for_each(|shard| shard.object_store = Some(prefix.clone()));
+        Ok(())
     }
 
     /// Where the shards listen.

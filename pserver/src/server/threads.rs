@@ -1,11 +1,13 @@
-//! Runs one shard on the real clock, on its own thread and with two more threads for its disk.
+//! Runs one shard on the real clock, on its own thread and with more threads for its disk and its
+//! object store.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use outrigger_disk::Files;
+use mio::Waker;
+use outrigger_disk::{Files, ObjectFolder, RetryPolicy};
 use outrigger_transport::{Options, Poller, Server};
 
 use super::disk::DiskThread;
@@ -17,9 +19,10 @@ use crate::random::random_u64;
 use crate::shard::{Shard, ShardConfig};
 use crate::status::{Publisher, ShardStatus};
 use crate::storage::{
-    CheckpointFolder, DiskDone, DiskTask, HeldCopies, HeldDone, HeldTask, StorageConfig,
+    CheckpointFolder, DiskDone, DiskTask, HeldCopies, HeldDone, HeldTask, StorageConfig, StoreLink,
 };
 use crate::store::{Allocator, ChunkConfig};
+use crate::upload::{ShardStore, Uploader};
 use crate::workers::Workers;
 
 /// A healthy disk can take seconds for one sync. So a shorter call never counts as hung, however
@@ -48,13 +51,16 @@ pub struct BoundShard {
     /// The pserver's options, with which the shard dials the holder of its second copy.
     pub options: Options,
     pub keeps_second_copy: bool,
+    /// The job's prefix in an object store.
+    pub object_store: Option<Arc<dyn ObjectFolder>>,
     pub publisher: Publisher<ShardStatus>,
 }
 
-/// A running shard's disk threads.
+/// A running shard's disk threads, and its uploader.
 struct Disk {
     own_folder: DiskThread<DiskTask, DiskDone>,
     held_copies: DiskThread<HeldTask, HeldDone>,
+    uploader: Option<Uploader>,
     clock: CallClock,
 }
 
@@ -65,10 +71,18 @@ impl BoundShard {
         threads: NonZeroUsize,
         stop: &AtomicBool,
     ) -> Result<Outcome, Error> {
-        let Self { server, poller, files, disk_clock, options, keeps_second_copy, mut publisher } =
-            self;
+        let Self {
+            server,
+            poller,
+            files,
+            disk_clock,
+            options,
+            keeps_second_copy,
+            object_store,
+            mut publisher,
+        } = self;
         let (files, timeout) = (disk_clock.watch(files), options.reconnect_timeout);
-        let folder =
+        let mut folder =
             CheckpointFolder::new(files.clone(), StorageConfig::default(), random_u64() as u32);
         let held_copies = HeldCopies::new(files, StorageConfig::default(), Instant::now());
         let config = ShardConfig {
@@ -82,9 +96,13 @@ impl BoundShard {
             Allocator::new(ChunkConfig::default(), Some(budget)).with_hash_seed(random_u64());
         let mut shard = Shard::new(config, allocator.clone(), Instant::now());
         shard.workers = Workers::new(threads, "rows")?;
+        let uploader = object_store
+            .map(|prefix| start_uploader(prefix, timeout, &mut shard, &mut folder, poller.waker()))
+            .transpose()?;
         let disk = Disk {
             own_folder: DiskThread::for_own_folder(folder, allocator, options, poller.waker())?,
             held_copies: DiskThread::for_held_copies(held_copies, poller.waker())?,
+            uploader,
             clock: disk_clock,
         };
         let mut driver = ShardDriver::new(shard, server);
@@ -101,10 +119,30 @@ impl BoundShard {
                 timeout
             }
         };
+        // This comes first, since it also ends any wait of the disk thread for the store.
+        if let Some(uploader) = disk.uploader {
+            uploader.finish();
+        }
         disk.own_folder.finish(&disk.clock, disk_timeout);
         disk.held_copies.finish(&disk.clock, disk_timeout);
         result
     }
+}
+
+/// Connects a shard and its folder to an object store.
+fn start_uploader(
+    prefix: Arc<dyn ObjectFolder>,
+    timeout: Duration,
+    shard: &mut Shard,
+    folder: &mut CheckpointFolder,
+    waker: Arc<Waker>,
+) -> Result<Uploader, Error> {
+    shard.use_object_store(prefix.path().display().to_string());
+    let store = Arc::new(ShardStore::new(prefix, RetryPolicy::new(timeout)));
+    // A shard that misses the wake-up sees the event at its next timer.
+    let uploader = Uploader::start(store.clone(), folder.path(), move || drop(waker.wake()))?;
+    folder.use_object_store(StoreLink { store, uploads: uploader.queue() });
+    Ok(uploader)
 }
 
 /// The shard's event loop.
@@ -131,7 +169,12 @@ fn serve(
                 None => Ok(Outcome::Stopped),
             };
         }
-        let disk_may_have_more = disk_result.is_some() || held_result.is_some();
+        let upload_event = disk.uploader.as_ref().and_then(Uploader::poll_event);
+        let disk_may_have_more =
+            disk_result.is_some() || held_result.is_some() || upload_event.is_some();
+        if let Some(event) = upload_event {
+            driver.shard.handle_upload(event, now);
+        }
         if let Some(result) = disk_result {
             driver.handle_disk(result, now)?;
         }

@@ -60,15 +60,21 @@ pub struct Search {
 
 /// What a shard has of a job.
 pub enum KnownJob {
-    /// The holder of the shard's second copy has yet to answer.
+    /// The holder of the shard's second copy, or the object store, has yet to answer.
     NotYet,
     None,
-    /// With a `holder`, only that holder has the job.
+    /// With a `source`, the shard has yet to fetch the job from there.
     Some {
         identity: Arc<ShardIdentity>,
         version: u64,
-        holder: Option<Holder>,
+        source: Option<Source>,
     },
+}
+
+/// Where a vacant shard has found its checkpoints.
+pub enum Source {
+    Holder(Holder),
+    Store,
 }
 
 impl CopyState {
@@ -103,16 +109,18 @@ impl Shard {
         Ok(Some(Holder { address, owner }))
     }
 
-    /// What the shard has of a job: in memory, or else in the second copy that a trainer names. A shard
+    /// What the shard has of a job: in memory, or else in the second copy that a trainer names, or
+    /// else in the object store. The trainer takes the shard for the one with this `index`. A shard
     /// whose folder is damaged, and that finds no copy, ends the job.
     pub(super) fn known_job(
         &mut self,
         id: ConnectionId,
+        index: u32,
         place: Option<&CopyPlace>,
     ) -> Result<KnownJob, Failure> {
         if let Some(store) = self.state.store() {
             let (identity, version) = (store.identity.clone(), store.version());
-            return Ok(KnownJob::Some { identity, version, holder: None });
+            return Ok(KnownJob::Some { identity, version, source: None });
         }
         let holder = match place {
             Some(CopyPlace { shard, holder, former_holder }) => {
@@ -127,7 +135,11 @@ impl Shard {
             match &search.get_or_insert(Search { holder: holder.clone(), found: None }).found {
                 Some(FoundCopy::Checkpoints { identity, newest_version }) => {
                     let (identity, version) = (identity.clone(), *newest_version);
-                    return Ok(KnownJob::Some { identity, version, holder: Some(holder) });
+                    return Ok(KnownJob::Some {
+                        identity,
+                        version,
+                        source: Some(Source::Holder(holder)),
+                    });
                 }
                 Some(FoundCopy::InUse) => {
                     let cause = format!(
@@ -145,6 +157,10 @@ impl Shard {
                     return Ok(KnownJob::NotYet);
                 }
             }
+        }
+        match self.locate_in_store(index) {
+            KnownJob::None => {}
+            found => return Ok(found),
         }
         let Some(damage) = self.copies.damage.take() else { return Ok(KnownJob::None) };
         self.fail(&damage);
@@ -168,10 +184,14 @@ impl Shard {
     /// Starts to fill a vacant shard's folder from the copy that it has found.
     pub(super) fn restore(
         &mut self,
-        holder: Holder,
+        source: Source,
         identity: Arc<ShardIdentity>,
     ) -> DispatchResult {
-        self.begin_opening(DiskTask::Restore(holder, identity));
+        self.uploads.is_fetching = matches!(source, Source::Store);
+        self.begin_opening(match source {
+            Source::Holder(holder) => DiskTask::Restore(holder, identity),
+            Source::Store => DiskTask::RestoreFromStore(identity),
+        });
         Ok(Dispatch::Deferred)
     }
 
@@ -232,7 +252,7 @@ impl Shard {
         let since = earlier.map_or(self.now, |stall| stall.since);
         if !self.is_overdue(since.max(self.deadlines.running_since)) {
             self.copies.stall = Some(Stall { since, cause });
-        } else if self.is_finished() {
+        } else if self.may_exit() {
             self.end(None);
         } else {
             let cause = format!(

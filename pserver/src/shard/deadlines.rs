@@ -87,12 +87,15 @@ impl Shard {
             // Nothing waits for the holder any more.
             self.copies.stall = None;
         }
+        self.log_upload_lag();
         match &self.state {
             ShardState::Ended { .. } => {}
             _ if is_disk_hung => self.give_up_on_disk(),
             ShardState::Opening => self.report_disk_stall(0),
             ShardState::RollingBack { rollback, .. } => self.report_disk_stall(rollback.version),
-            ShardState::Vacant if self.copies.stall.is_some() => self.report_disk_stall(0),
+            ShardState::Vacant if self.copies.stall.is_some() || self.awaited_store().is_some() => {
+                self.report_disk_stall(0)
+            }
             ShardState::Vacant => self.end_if_abandoned(),
             ShardState::Loaded(tables) => {
                 if matches!(tables.activity, Activity::Serving) {
@@ -109,6 +112,10 @@ impl Shard {
 
     /// Ends a serving shard whose trainers stay away, or reports what its step is waiting for.
     fn check_serving_deadlines(&mut self, step: u64) {
+        // The uploader has the deadline of this wait.
+        if self.unstored_last_version().is_some() {
+            return self.report_disk_stall(step);
+        }
         if self.is_finished() && self.write.is_none() {
             return self.end_if_abandoned();
         }
@@ -175,13 +182,14 @@ impl Shard {
             return;
         }
         let disk = format!("the disk under {:?}", self.config.folder);
-        let for_whom = wire::one_line(&match (&self.copies.stall, self.copies.holder()) {
+        let storage = match (&self.copies.stall, self.copies.holder()) {
             (Some(stall), _) => {
                 format!("the second copy of {:?} ({})", self.config.folder, stall.cause)
             }
             (None, Some(holder)) => format!("{disk}, or its second copy on {}", holder.address),
             (None, None) => disk,
-        });
+        };
+        let for_whom = wire::one_line(&self.awaited_store().unwrap_or(storage));
         let waiting =
             self.connections_where(|inbox| inbox.complete.is_some() || !inbox.pulls.is_empty());
         let notice = self.send_notice(step, for_whom, waiting);

@@ -50,7 +50,7 @@ impl Shard {
     }
 
     pub(super) fn handle_unloadable(&mut self, damage: Error) {
-        if !self.config.keeps_second_copy {
+        if !self.config.keeps_second_copy && !self.has_object_store() {
             return self.fail(&damage);
         }
         if let Error::NoIntactCheckpoint { folder, cause } = &damage {
@@ -97,6 +97,7 @@ impl Shard {
         self.checkpoints = checkpoints;
         self.deadlines.note_progress(self.now);
         (self.copies.damage, self.copies.stall) = (None, None);
+        self.plan_upload_after_load(version, rollback.is_some());
         if rollback.is_none_or(|rollback| rollback.version != version) {
             self.copies.fetch = FetchState::Due;
         }

@@ -9,7 +9,9 @@ use super::copies::KnownJob;
 use super::ranks::RankConnection;
 use super::state::Rollback;
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
-use crate::settings::{INIT_MODEL_PATH, MEMORY_LIMIT, PSERVERS, SAVE_DIR, TRAINER_ID};
+use crate::settings::{
+    CHECKPOINT_URL, INIT_MODEL_PATH, MEMORY_LIMIT, PSERVERS, SAVE_DIR, TRAINER_ID,
+};
 use crate::storage::DiskTask;
 use crate::store::{ShardIdentity, Store};
 use crate::wire::{
@@ -26,7 +28,7 @@ const MAX_NAMED_COPIES: usize = 4096;
 impl Shard {
     /// Replies with the shard's job. Describe is not served during a load.
     pub(super) fn describe(&mut self, id: ConnectionId, describe: &Describe) -> DispatchResult {
-        let body = match self.known_job(id, describe.copy.as_ref())? {
+        let body = match self.known_job(id, 0, describe.copy.as_ref())? {
             KnownJob::Some { identity, .. } => {
                 vec![self.allocator.pool.copy(&identity.job.encode())?]
             }
@@ -44,7 +46,7 @@ impl Shard {
         body: &[Buf],
     ) -> DispatchResult {
         let (job, position) = decode_claim(claim, body)?;
-        let (run, version) = match self.known_job(id, claim.copy.as_ref())? {
+        let (run, version) = match self.known_job(id, position.index, claim.copy.as_ref())? {
             KnownJob::NotYet => return Ok(Dispatch::Deferred),
             KnownJob::None => self.check_job_fits(&job, position).map(|()| (None, 0))?,
             KnownJob::Some { identity, version, .. } => {
@@ -62,11 +64,11 @@ impl Shard {
     pub(super) fn claim(
         &mut self,
         id: ConnectionId,
-        claim: &Claim,
+        claim: &mut Claim,
         body: &[Buf],
     ) -> DispatchResult {
         let (job, position) = decode_claim(claim, body)?;
-        match self.known_job(id, claim.copy.as_ref())? {
+        match self.known_job(id, position.index, claim.copy.as_ref())? {
             KnownJob::NotYet => return Ok(Dispatch::Deferred),
             KnownJob::None => {
                 self.check_job_fits(&job, position)?;
@@ -77,15 +79,19 @@ impl Shard {
                 self.begin_opening(DiskTask::Create(identity));
                 return Ok(Dispatch::Deferred);
             }
-            KnownJob::Some { identity, holder, .. } => {
+            KnownJob::Some { identity, source, .. } => {
                 self.check_same_job(&identity, &job, position, claim.run)?;
-                if let Some(holder) = holder {
-                    return self.restore(holder, identity);
+                if let Some(source) = source {
+                    return self.restore(source, identity);
                 }
             }
         }
         self.choose_holder(id, claim.rank, claim.copy.as_ref(), position.index)?;
         if !self.has_fetched() {
+            return Ok(Dispatch::Deferred);
+        }
+        if mem::take(&mut claim.fetch_from_store) && self.has_object_store() {
+            self.fetch_from_store();
             return Ok(Dispatch::Deferred);
         }
         self.assign_rank(id, claim.rank, claim.session_id)?;
@@ -113,8 +119,12 @@ impl Shard {
         run: Option<u64>,
     ) -> Result<(), Failure> {
         if let Some(difference) = identity.job.difference(job) {
+            let url = self.uploads.url.as_ref();
+            let new_url = url.map_or(String::new(), |url| {
+                format!(", with a new {CHECKPOINT_URL} in place of {url:?}")
+            });
             return Err(usage_failure(format!(
-                "{difference}; use the same settings to continue, or a new {SAVE_DIR} in place of {:?} to start afresh",
+                "{difference}; use the same settings to continue, or a new {SAVE_DIR} in place of {:?} to start afresh{new_url}",
                 self.config.folder
             )));
         }
@@ -139,13 +149,13 @@ impl Shard {
 
     /// Gives a returning trainer its rank, and rolls back if its replay cannot start at this version.
     pub(super) fn hello(&mut self, id: ConnectionId, hello: &Hello) -> DispatchResult {
-        let (own_index, version) = match self.known_job(id, hello.copy.as_ref())? {
+        let (own_index, version) = match self.known_job(id, hello.shard, hello.copy.as_ref())? {
             KnownJob::NotYet => return Ok(Dispatch::Deferred),
-            KnownJob::Some { identity, version, holder }
+            KnownJob::Some { identity, version, source }
                 if identity.storage_id == hello.storage_id =>
             {
-                match holder {
-                    Some(holder) => return self.restore(holder, identity),
+                match source {
+                    Some(source) => return self.restore(source, identity),
                     None => (identity.position.index, version),
                 }
             }
@@ -173,6 +183,10 @@ impl Shard {
         self.choose_holder(id, rank, hello.copy.as_ref(), own_index)?;
         // A rollback would drop the rows that a checkpoint may still need.
         if !self.has_fetched() || (has_replay_gap && self.write.is_some()) {
+            return Ok(Dispatch::Deferred);
+        }
+        // A greeting without the last version would send a trainer that has finished back.
+        if self.unstored_last_version().is_some() {
             return Ok(Dispatch::Deferred);
         }
         self.assign_rank(id, rank, hello.session_id)?;
@@ -253,7 +267,10 @@ impl Shard {
     /// Names the shard's checkpoints, once the shard has reached `version` and is writing none.
     pub(super) fn list(&mut self, id: ConnectionId, version: u64) -> DispatchResult {
         self.rank_of(id)?;
-        if self.write.is_some() || self.state.expect_loaded().store.version() < version {
+        if self.write.is_some()
+            || self.unstored_last_version().is_some()
+            || self.state.expect_loaded().store.version() < version
+        {
             return Ok(Dispatch::Deferred);
         }
         let checkpoints = self.listed_versions();
@@ -264,7 +281,14 @@ impl Shard {
     }
 
     pub(super) fn listed_versions(&self) -> Vec<u64> {
-        self.checkpoints.iter().rev().take(MAX_LISTED_CHECKPOINTS).copied().collect()
+        let unstored = self.unstored_last_version();
+        self.checkpoints
+            .iter()
+            .rev()
+            .filter(|&&version| Some(version) != unstored)
+            .take(MAX_LISTED_CHECKPOINTS)
+            .copied()
+            .collect()
     }
 
     /// Records a rank's goodbye. A finished shard ends once every rank has said goodbye.
@@ -272,11 +296,20 @@ impl Shard {
         self.close_gently(id, Some(self.may_leave_reply()));
         if self.is_finished() && self.ranks.get(rank).is_some() {
             self.ranks[rank].said_goodbye = true;
-            if self.ranks.iter().all(|(_, slot)| slot.said_goodbye) {
-                self.end(None);
-            }
+            self.end_if_all_have_left();
         }
         Ok(Dispatch::Done)
+    }
+
+    pub(super) fn end_if_all_have_left(&mut self) {
+        if self.may_exit() && self.ranks.iter().all(|(_, slot)| slot.said_goodbye) {
+            self.end(None);
+        }
+    }
+
+    /// Whether the job's last version is on disk, and in the object store if there is one.
+    pub(super) fn may_exit(&self) -> bool {
+        self.is_finished() && self.unstored_last_version().is_none()
     }
 
     /// The reply that tells a leaving trainer whether this shard's job still needs it.

@@ -24,6 +24,7 @@ mod steps;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod uploads;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
@@ -45,6 +46,7 @@ use pulls::HasRoom;
 use ranks::RankTable;
 use saving::CheckpointWrite;
 use state::{Activity, ShardState};
+use uploads::UploadState;
 
 /// Something that a shard asks its driver to do.
 pub enum ShardAction {
@@ -89,6 +91,7 @@ pub struct Shard {
     /// The checkpoint that is being written.
     write: Option<CheckpointWrite>,
     copies: CopyState,
+    uploads: UploadState,
     /// Until this time, the shard asks the ranks to skip periodic checkpoints.
     pause_end: Instant,
     /// The job's last version, once this process has seen it.
@@ -127,6 +130,7 @@ impl Shard {
             checkpoints: BTreeSet::new(),
             write: None,
             copies: CopyState::default(),
+            uploads: UploadState::default(),
             pause_end: now,
             last_version: None,
             inboxes: BTreeMap::new(),
@@ -189,7 +193,11 @@ impl Shard {
             DiskDone::Fetched(checkpoints) => {
                 self.checkpoints = checkpoints;
                 (self.copies.fetch, self.copies.stall) = (FetchState::Done, None);
+                self.uploads.is_fetching = false;
+                self.begin_due_uploads();
             }
+            DiskDone::LocatedInStore { shard, found } => self.handle_located_in_store(shard, found),
+            DiskDone::NotUploaded { version, cause } => self.handle_not_uploaded(version, &cause),
             DiskDone::Stalled { cause, has_progressed } => {
                 self.handle_stalled(cause, has_progressed)
             }

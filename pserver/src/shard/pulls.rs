@@ -277,16 +277,18 @@ impl Shard {
         progress: Progress,
         mut body: Vec<Buf>,
     ) -> Result<(), Error> {
+        let is_last_unstored = self.unstored_last_version().is_some();
         let inbox = self.inboxes.get_mut(&id).expect("the connection is open");
         let (rank, mut pull) =
             (inbox.rank.expect("only a rank may pull"), inbox.pulls.remove(index));
         let mut pulled =
             pull.finish(&self.state.expect_loaded().store, progress, rank, &mut body)?;
-        if inbox.reported_checkpoints != self.checkpoints {
+        if inbox.reported_checkpoints != self.checkpoints && !is_last_unstored {
             inbox.reported_checkpoints.clone_from(&self.checkpoints);
             pulled.checkpoints = self.listed_versions();
         }
-        (pulled.is_writing, pulled.wants_pause) = (self.is_writing(), self.wants_pause());
+        pulled.is_writing = self.is_writing() || is_last_unstored;
+        (pulled.wants_pause, pulled.is_uploading) = (self.wants_pause(), self.is_uploading());
         for SparsePart { table, keys, rows, .. } in pull.sparse_parts {
             self.ranks[rank].hints.insert(table, RowHints { keys, rows: rows.freeze() });
         }

@@ -24,6 +24,8 @@ pub struct RankSlot {
     /// By table, where the rank's latest pull found its rows. A push of the same keys reuses that.
     pub hints: BTreeMap<usize, RowHints>,
     pub said_goodbye: bool,
+    /// Whether the rank's closed push asks that its step's checkpoint is not uploaded.
+    pub skips_upload: bool,
     /// The rank's connections that a damaged frame ended, since its trainer was last told of them.
     pub unreported_damaged_frames: u32,
 }
@@ -62,6 +64,7 @@ impl RankTable {
             closed_as: None,
             hints: BTreeMap::new(),
             said_goodbye: false,
+            skips_upload: false,
             unreported_damaged_frames: 0,
         };
         Self((0..trainers).map(empty).collect())

@@ -57,6 +57,7 @@ impl Shard {
                 .unwrap_or_default(),
             is_copy_complete: self.copies.report.is_copy_complete,
             damaged_files: self.copies.report.damaged_files,
+            uploads: self.upload_status(now),
             repaired_files: self.copies.report.repaired_files,
         }
     }
@@ -67,6 +68,7 @@ impl Shard {
             ShardState::Vacant => Stage::Vacant,
             ShardState::Ended { failure: Some(_), .. } => Stage::Aborted,
             ShardState::Ended { failure: None, .. } => Stage::Finished,
+            ShardState::Loaded(_) if self.unstored_last_version().is_some() => Stage::Saving,
             ShardState::Loaded(_) if self.is_finished() => Stage::Finished,
             ShardState::Loaded(tables) => match tables.activity {
                 Activity::Applying { .. } | Activity::Sorting(_) => Stage::Applying,

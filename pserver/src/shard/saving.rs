@@ -128,6 +128,7 @@ impl Shard {
         self.metrics.end_write(self.now);
         self.pause_end = self.now + MAX_PAUSE.min(PAUSE_PER_WRITE * self.metrics.checkpoint_time);
         self.checkpoints.insert(version);
+        self.begin_due_uploads();
         self.copies.stall = None;
         self.begin_step_if_ready();
     }

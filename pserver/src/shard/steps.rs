@@ -30,6 +30,7 @@ impl Shard {
             slot.closed_as = Some(pushes::kind_of(close, &slot.push, store)?);
             slot.push.has_more = close.has_more;
             slot.push.may_skip_checkpoint = close.may_skip_checkpoint;
+            slot.skips_upload = close.skip_upload;
             slot.push.samples = close.samples;
             slot.push.state = body.last().cloned().unwrap_or_default();
             for (table, hints) in std::mem::take(&mut slot.hints) {
@@ -67,6 +68,9 @@ impl Shard {
             && (makes_checkpoint || write.is_far_behind(store))
         {
             return;
+        }
+        if makes_checkpoint && self.ranks.iter().all(|(_, slot)| !slot.skips_upload) {
+            self.plan_upload(step + 1);
         }
         self.metrics.begin_step(self.now);
         let pushes = self.ranks.take_pushes();
@@ -125,6 +129,8 @@ impl Shard {
         }
         if makes_checkpoint && !self.checkpoints.contains(&version) {
             self.begin_checkpoint()?;
+        } else if makes_checkpoint {
+            self.begin_due_uploads();
         }
         Ok(())
     }

@@ -141,7 +141,14 @@ impl Harness {
 
 /// The Hello of a trainer that is at `step`, and holds no earlier push.
 fn hello(rank: u32, step: u64) -> Request {
-    Request::Hello(Hello { rank, session_id: 0, storage_id: 0, first: step, step, copy: None })
+    Request::Hello(Hello {
+        rank,
+        session_id: 0,
+        storage_id: 0,
+        first: step,
+        step,
+        ..Hello::default()
+    })
 }
 
 #[test]

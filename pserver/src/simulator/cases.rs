@@ -72,9 +72,11 @@ const LOSES_DISK_HOLDING: &str = "a holder's disk is lost while an owner waits f
 const LOSES_AGAIN: &str = "a disk is lost after an earlier loss has healed";
 const HEALS_ALONE: &str = "a loss heals while the trainers are frozen";
 const DIES_RESTORING: &str = "a process dies while a shard is restored";
+const GOES_BACK_TO_STORE: &str = "a running shard fetches the object store's older versions";
+const AWAITS_LAST_UPLOAD: &str = "a process dies while the last version waits for the object store";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 59] = [
+pub const CASES: [&str; 61] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -134,6 +136,8 @@ pub const CASES: [&str; 59] = [
     LOSES_AGAIN,
     HEALS_ALONE,
     DIES_RESTORING,
+    GOES_BACK_TO_STORE,
+    AWAITS_LAST_UPLOAD,
 ];
 
 impl World {
@@ -229,6 +233,13 @@ impl World {
                     (REWRITES_ROWS, pserver.report.must_rewrite_rows),
                     (ABANDONS, pserver.has_abandoned),
                     (STALLS, pserver.has_stalled),
+                    (
+                        GOES_BACK_TO_STORE,
+                        matches!(
+                            pserver.driver.disk_tasks.front(),
+                            Some(DiskTask::FetchFromStore(_))
+                        ),
+                    ),
                 ]);
                 self.note_steps(pserver);
             }
@@ -336,6 +347,10 @@ impl World {
             (DIES_RESTORING, self.pservers().any(SimulatedPserver::is_restoring)),
             (DIES_AFTER_EXIT, self.has_a_trainer_exited()),
             (DIES_AT_LAST, (1..self.machines.len()).contains(&finished)),
+            (
+                AWAITS_LAST_UPLOAD,
+                self.pservers().any(|it| it.driver.shard.unstored_last_version().is_some()),
+            ),
             (DIES_AT_PASS_END, self.trainers().any(|trainer| Workload::ends_pass(trainer.step()))),
         ]);
         match &self.processes[&pid].program {

@@ -71,6 +71,9 @@ impl World {
             Fault::DamagedFile => self.damage_file(machine),
             Fault::LostDisk => self.lose_disk(machine),
             Fault::SecondProcess => self.start_second_trainer(),
+            Fault::StoreOutage => self.begin_store_outage(),
+            Fault::LostSeveralDisks => self.lose_several_disks(),
+            Fault::DamagedObject => self.damage_object(),
         }
     }
 

@@ -133,10 +133,12 @@ impl World {
         }
     }
 
-    /// A shard's last checkpoint. After a loss, it may be only in the second copy.
+    /// A shard's last checkpoint. After a loss, it may be only in the second copy or the store.
     pub fn last_store(&self, shard: usize) -> Store {
         let copy = self.second_copy(shard).filter(|_| self.plan.has_damaged());
-        let folders = [self.machines[shard].own_folder()].into_iter().chain(copy);
+        let bucket = self.bucket.as_ref().filter(|_| self.plan.needs_store());
+        let stored = bucket.map(|bucket| bucket.folder_of(shard));
+        let folders = [self.machines[shard].own_folder()].into_iter().chain(copy).chain(stored);
         let mut stores = folders.filter_map(|folder| machine::load(folder, u64::MAX));
         stores.find(|store| store.progress.is_last).expect("the last step is not on every disk")
     }

@@ -10,6 +10,7 @@ mod losses;
 mod machine;
 mod memory;
 mod network;
+mod object_store;
 mod plan;
 mod pserver;
 mod rewritten;

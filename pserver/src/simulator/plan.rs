@@ -32,6 +32,12 @@ pub enum Fault {
     LostDisk,
     /// A second trainer starts with the rank of one that is still alive.
     SecondProcess,
+    /// The object store takes no uploads for some seconds.
+    StoreOutage,
+    /// A job with an object store loses any set of its disks at once, up to all of them.
+    LostSeveralDisks,
+    /// As `LostSeveralDisks`, and one object has a bit flipped or is deleted.
+    DamagedObject,
 }
 
 /// Which faults a run may have and how often, and a record of those that have fired.
@@ -57,7 +63,7 @@ pub struct FaultPlan {
 }
 
 impl Fault {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 17] = [
         Self::KilledShard,
         Self::KilledTrainer,
         Self::KilledSeveral,
@@ -72,18 +78,28 @@ impl Fault {
         Self::DamagedFile,
         Self::LostDisk,
         Self::SecondProcess,
+        Self::StoreOutage,
+        Self::LostSeveralDisks,
+        Self::DamagedObject,
     ];
+
+    const OF_STORE: [Self; 3] = [Self::StoreOutage, Self::LostSeveralDisks, Self::DamagedObject];
 }
 
 impl FaultPlan {
     pub fn random(rng: &mut SeededRng, scenario: Scenario) -> Self {
+        let mut possible = Vec::from(Fault::ALL);
+        possible.retain(|it| scenario.longest_upload.is_some() || !Fault::OF_STORE.contains(it));
         let mut kinds: Vec<_> =
-            (0..rng.within(1..=4)).filter_map(|_| rng.pick(&Fault::ALL)).collect();
+            (0..rng.within(1..=4)).filter_map(|_| rng.pick(&possible)).collect();
         if rng.one_in(2) {
             kinds.push(Fault::KilledShard);
         }
         if rng.one_in(4) {
             kinds.extend([Fault::DamagedFile, Fault::LostDisk]);
+        }
+        if scenario.longest_upload.is_some() {
+            kinds.extend(rng.pick(&Fault::OF_STORE));
         }
         let steps = scenario.workload.steps as usize;
         let starts = [0, rng.below(steps), rng.below(steps), rng.within(steps - 2..=steps + 1)];
@@ -102,6 +118,11 @@ impl FaultPlan {
 
     /// Whether some file has been damaged or lost.
     pub fn has_damaged(&self) -> bool {
-        self.has_fired(Fault::DamagedFile) || self.has_fired(Fault::LostDisk)
+        self.has_fired(Fault::DamagedFile) || self.has_fired(Fault::LostDisk) || self.needs_store()
+    }
+
+    /// Whether more has been lost at once than the second copies may cover.
+    pub fn needs_store(&self) -> bool {
+        self.has_fired(Fault::LostSeveralDisks) || self.has_fired(Fault::DamagedObject)
     }
 }

@@ -8,6 +8,7 @@ use outrigger_transport::{Options, Poller, Readiness, Server};
 
 use super::machine::Machine;
 use super::memory::SimulatedGauge;
+use super::object_store::{Bucket, SimulatedUploader};
 use super::rng::SeededRng;
 use super::scenario::Scenario;
 use crate::Error;
@@ -24,12 +25,13 @@ pub struct SimulatedPserver {
     pub driver: ShardDriver,
     worker: StorageWorker,
     held_copies: HeldCopies,
+    uploader: Option<SimulatedUploader>,
     gauge: SimulatedGauge,
     longest_task: Duration,
     disk_state: DiskState,
     /// When the oldest request for the held copies is served.
     held_task_due: Option<Instant>,
-    /// Whether the worker's present or last task is a `Restore`.
+    /// Whether the worker's present or last task restores the folder.
     was_restoring: bool,
     pub report: StorageReport,
     pub has_abandoned: bool,
@@ -52,6 +54,7 @@ impl SimulatedPserver {
         scenario: Scenario,
         options: &Options,
         machine: &Machine,
+        bucket: Option<&Bucket>,
         now: Instant,
         rng: &mut SeededRng,
     ) -> Self {
@@ -70,9 +73,14 @@ impl SimulatedPserver {
         let mut folder =
             CheckpointFolder::new(files.clone(), scenario.storage_config, rng.next_u64() as u32);
         folder.always_writes_parity = scenario.always_writes_parity;
+        let mut shard = Shard::new(config, allocator.clone(), now);
+        let uploader = bucket.zip(scenario.longest_upload).map(|(bucket, longest)| {
+            SimulatedUploader::start(bucket, index, longest, &mut shard, &mut folder)
+        });
         Self {
             index,
-            driver: ShardDriver::new(Shard::new(config, allocator.clone(), now), server),
+            driver: ShardDriver::new(shard, server),
+            uploader,
             worker: StorageWorker::new(folder, allocator, options.clone(), poller, now),
             held_copies: HeldCopies::new(files, scenario.storage_config, now),
             gauge,
@@ -101,6 +109,7 @@ impl SimulatedPserver {
         let disk = [
             task_due,
             self.held_task_due,
+            self.uploader.as_ref().and_then(SimulatedUploader::wake_at),
             self.worker.wake_at(now),
             Some(self.held_copies.wake_at()),
         ];
@@ -151,6 +160,9 @@ impl SimulatedPserver {
             && let Err(error) = self.run_disk(now, machine).and_then(|()| self.run_held_copies(now))
         {
             return Some(Err(error));
+        }
+        if let Some(event) = self.uploader.as_mut().and_then(|uploader| uploader.run(now, rng)) {
+            self.driver.shard.handle_upload(event, now);
         }
         let result = self.driver.turn(now);
         let version = self.driver.shard.version().unwrap_or(0);
@@ -209,7 +221,7 @@ impl SimulatedPserver {
     fn submit_oldest_task(&mut self, machine: &mut Machine) -> bool {
         let Some(task) = self.driver.disk_tasks.pop_front() else { return false };
         machine.note_task(&task);
-        self.was_restoring = matches!(task, DiskTask::Restore(..));
+        self.was_restoring = matches!(task, DiskTask::Restore(..) | DiskTask::RestoreFromStore(_));
         self.worker.submit(task);
         true
     }
@@ -229,5 +241,8 @@ impl SimulatedPserver {
             self.worker.turn(now);
         }
         machine.disk.lock().changes_until_death = None;
+        if let Some(uploader) = self.uploader {
+            uploader.kill(rng);
+        }
     }
 }

@@ -26,6 +26,8 @@ pub struct Scenario {
     /// Whether the shards keep second copies, if there are two or more.
     pub keeps_second_copies: bool,
     pub always_writes_parity: bool,
+    /// The longest time that an upload takes, if the job has an object store.
+    pub longest_upload: Option<Duration>,
     /// The most bytes that a connection holds in one direction.
     pub window: usize,
     /// The longest time that bytes take to arrive, unless a fault delays them.
@@ -71,6 +73,7 @@ impl Scenario {
             },
             keeps_second_copies: !rng.one_in(3),
             always_writes_parity: rng.one_in(6),
+            longest_upload: rng.one_in(4).then(|| millis(rng.pick(&[1, 20, 500]).unwrap())),
             window: rng.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
             longest_delay: millis(rng.pick(&[1, 1, 10]).unwrap()),
         }
@@ -90,6 +93,7 @@ impl Scenario {
             storage_config: StorageConfig::default(),
             keeps_second_copies: false,
             always_writes_parity: false,
+            longest_upload: None,
             window: 1 << 16,
             longest_delay: short,
         }

@@ -10,6 +10,7 @@ use outrigger_transport::{Options, Readiness};
 
 use super::machine::Machine;
 use super::network::{Network, Pid};
+use super::object_store::Bucket;
 use super::plan::{Fault, FaultPlan};
 use super::pserver::SimulatedPserver;
 use super::rng::SeededRng;
@@ -58,6 +59,7 @@ pub struct World {
     pub network: Network,
     /// One machine for each shard.
     pub machines: Vec<Machine>,
+    pub bucket: Option<Bucket>,
     /// Each rank's result, once it has recorded one.
     pub records: Vec<Option<u64>>,
     pub processes: BTreeMap<Pid, Process>,
@@ -147,6 +149,7 @@ impl World {
             last_fault: now,
             network: Network::new(now, network_rng, scenario.window, scenario.longest_delay),
             machines: (0..shards).map(|_| Machine::default()).collect(),
+            bucket: scenario.longest_upload.map(|_| Bucket::default()),
             records: vec![None; trainers as usize],
             processes: BTreeMap::new(),
             next_pid: 0,
@@ -244,8 +247,9 @@ impl World {
         let (scenario, now, rng) = (self.scenario, self.now, &mut self.rng);
         let program = match role {
             Role::Shard(index) => {
-                let machine = &self.machines[index];
-                let pserver = SimulatedPserver::start(index, scenario, &options, machine, now, rng);
+                let (machine, bucket) = (&self.machines[index], self.bucket.as_ref());
+                let pserver =
+                    SimulatedPserver::start(index, scenario, &options, machine, bucket, now, rng);
                 Program::Pserver(pserver.into())
             }
             Role::Rank(rank) => {
@@ -265,6 +269,7 @@ impl World {
             None => self.note_turn(pid),
             Some(Ok(())) => {
                 self.log(format_args!("{role:?} exits 0"));
+                self.check_stored_at_exit(role);
                 self.done.push(role);
                 self.processes.remove(&pid);
                 self.wake_suspended_trainers();
@@ -304,6 +309,7 @@ impl World {
                 let result = trainer.run(self.now, is_job_stored, record, &mut self.rng);
                 let may_start_over = self.scenario.replay_memory < u64::MAX
                     || self.plan.has_fired(Fault::DamagedFile)
+                    || self.plan.needs_store()
                     || self.plan.has_fired(Fault::SecondProcess);
                 assert!(
                     may_start_over || trainer.driver.session.stats().restarts == 0,

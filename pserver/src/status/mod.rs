@@ -11,4 +11,4 @@ pub use client::ClientStatus;
 pub use monitor::Monitor;
 pub(crate) use monitor::Publisher;
 pub use observer::{Observer, Silence};
-pub use shard::{Presence, RankStatus, ShardCounts, ShardStatus, Stage};
+pub use shard::{Presence, RankStatus, ShardCounts, ShardStatus, Stage, UploadStatus};

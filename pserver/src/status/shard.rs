@@ -37,6 +37,8 @@ pub struct ShardStatus {
     pub is_copy_complete: bool,
     /// The files in the shard's folder that are known to be damaged, and have not been replaced yet.
     pub damaged_files: u64,
+    /// How far the shard's uploads have come, if its job has an object store.
+    pub uploads: Option<UploadStatus>,
     /// The time since the shard's last step, load or checkpoint.
     pub waited: Duration,
     /// The time from one step to the next, over recent steps.
@@ -49,6 +51,18 @@ pub struct ShardStatus {
     pub ranks: Vec<RankStatus>,
     /// What the shard has done since its process started.
     pub counts: ShardCounts,
+}
+
+/// The uploads of a shard's checkpoints to its job's object store.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct UploadStatus {
+    /// The step of the newest checkpoint that the shard's process has found or put in the store.
+    pub step: Option<u64>,
+    /// For how long an upload has been running. It is zero between uploads.
+    pub running_time: Duration,
+    /// The attempts to upload that have failed since the process started.
+    pub failures: u64,
 }
 
 /// What a shard is doing.
@@ -64,7 +78,7 @@ pub enum Stage {
     Serving,
     /// The shard applies a step, or sorts a table that is being saved.
     Applying,
-    /// Ranks wait for the checkpoint that the shard is writing.
+    /// Ranks wait for the checkpoint that the shard is writing, or for the upload of its last one.
     Saving,
     /// The job's last step is on the shard's disk.
     Finished,
@@ -159,6 +173,11 @@ impl ShardStatus {
             holder: (!status.holder.is_empty()).then(|| one_line(&status.holder)),
             is_copy_complete: status.is_copy_complete,
             damaged_files: status.damaged_files,
+            uploads: status.uploads.map(|uploads| UploadStatus {
+                step: uploads.stored,
+                running_time: time(uploads.running_time),
+                failures: uploads.failed_attempts,
+            }),
             waited: time(status.waited),
             step_time: time(status.step_time),
             memory: status.memory,

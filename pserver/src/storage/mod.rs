@@ -5,7 +5,7 @@
 //! temporary name, then protected, and only then renamed, so every checkpoint in a folder was
 //! protected when it got its name. The protection is a second copy on another shard, the *holder*,
 //! or else parity files. Between tasks, the *upkeep* scrubs files, repairs them, and restores lost
-//! protection.
+//! protection. A job with an object store has that as a last source.
 //!
 //! A task that waits for the holder is an `async fn`, which a [`StorageWorker`] polls without any
 //! runtime or clock. [`HeldCopies`] is the holder's side.
@@ -15,6 +15,7 @@ mod held;
 mod holder_link;
 mod incoming;
 mod loading;
+mod object_store;
 mod parity_cover;
 mod scrub;
 mod second_copy;
@@ -40,6 +41,7 @@ use catalog::Catalog;
 pub use held::{HeldCopies, HeldDone, HeldTask};
 use holder_link::{HolderClient, TaskError};
 use incoming::IncomingFile;
+pub use object_store::StoreLink;
 use scrub::Scrub;
 pub use task::{DiskDone, DiskTask, FoundCopy, Holder, StorageReport};
 pub use worker::StorageWorker;
@@ -73,6 +75,7 @@ pub struct CheckpointFolder {
     protection: Protection,
     /// Whether parity files are written even if there is a holder.
     pub always_writes_parity: bool,
+    object_store: Option<StoreLink>,
     holder_client: HolderClient,
     /// Whether the protection may have gaps, which the upkeep must fill.
     is_protection_due: bool,
@@ -112,6 +115,7 @@ impl CheckpointFolder {
             config,
             protection: Protection::Unknown,
             always_writes_parity: false,
+            object_store: None,
             holder_client: HolderClient::default(),
             is_protection_due: true,
             next_file_number: first_file_number,
@@ -165,8 +169,26 @@ impl CheckpointFolder {
                 DiskDone::Located { holder, found }
             }
             DiskTask::Restore(holder, identity) => {
-                self.restore(&holder, &identity, allocator).await?
+                match self.restore(&holder, &identity, allocator).await {
+                    Err(TaskError::Failed(Error::NoIntactCheckpoint { cause, .. }))
+                        if self.object_store.is_some() =>
+                    {
+                        self.restore_from_store(&identity, cause, allocator)?
+                    }
+                    outcome => outcome?,
+                }
             }
+            DiskTask::LocateInStore(shard) => {
+                DiskDone::LocatedInStore { shard, found: self.locate_in_store(shard)? }
+            }
+            DiskTask::RestoreFromStore(identity) => {
+                self.restore_from_store(&identity, self.describe_damage(), allocator)?
+            }
+            DiskTask::FetchFromStore(identity) => {
+                self.fetch_from_store(&identity)?;
+                DiskDone::Fetched(self.catalog.versions())
+            }
+            DiskTask::Upload { version, suspect } => self.upload(version, suspect)?,
             DiskTask::Fetch(holder) => {
                 let storage_id = self.catalog.storage_id();
                 self.fetch_all(&holder, storage_id).await?;

@@ -146,7 +146,7 @@ impl CheckpointFolder {
     }
 
     /// Makes a file durable under `name`, unless `fill` cannot read what it needs.
-    fn write_file(
+    pub(super) fn write_file(
         &mut self,
         name: FileName,
         fill: impl FnOnce(&Self, &mut dyn std::io::Write) -> Result<(), ParityError>,

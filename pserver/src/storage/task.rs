@@ -6,6 +6,7 @@ use std::sync::Arc;
 use outrigger_transport::Address;
 
 use crate::Error;
+use crate::checkpoint::names::FileName;
 use crate::store::{CopiedGroups, ShardIdentity, Snapshot, Store};
 
 /// A piece of disk work that a shard asks for. Tasks are carried out one at a time, in order, away
@@ -22,6 +23,15 @@ pub enum DiskTask {
     Restore(Holder, Arc<ShardIdentity>),
     /// Fetch the checkpoints that this holder has and that the folder of a loaded shard lacks.
     Fetch(Holder),
+    /// Ask the object store whether it has checkpoints of the shard with this index. This changes
+    /// nothing.
+    LocateInStore(u32),
+    /// As `Restore`, from the object store.
+    RestoreFromStore(Arc<ShardIdentity>),
+    /// As `Fetch`, from the object store.
+    FetchFromStore(Arc<ShardIdentity>),
+    /// Pass the checkpoint of this version to the uploader, which may have failed to read `suspect`.
+    Upload { version: u64, suspect: Option<FileName> },
     /// Make version 0, and write it.
     Create(Arc<ShardIdentity>),
     /// Load the checkpoint of this version, or another checkpoint if that one is damaged.
@@ -53,7 +63,11 @@ pub enum DiskDone {
     Loaded { store: Store, checkpoints: BTreeSet<u64> },
     /// What `Locate` found, or why the holder gave no answer.
     Located { holder: Holder, found: Result<FoundCopy, String> },
-    /// After `Fetch`, the folder holds these versions.
+    /// What `LocateInStore` found.
+    LocatedInStore { shard: u32, found: FoundCopy },
+    /// `Upload` found the checkpoint damaged beyond repair.
+    NotUploaded { version: u64, cause: String },
+    /// After `Fetch` or `FetchFromStore`, the folder holds these versions.
     Fetched(BTreeSet<u64>),
     /// `Append` wrote this many bytes of rows.
     Appended { bytes: usize },

@@ -59,6 +59,15 @@ impl Cluster {
         self.save_dir(shard).read_dir().unwrap().next().unwrap().unwrap().path()
     }
 
+    /// Deletes the second copies that the shards hold of each other.
+    pub fn delete_copies(&self) {
+        let shards = self.addresses.len();
+        for shard in 0..shards {
+            let copy = format!("copy-of-shard-{}", (shard + shards - 1) % shards);
+            std::fs::remove_dir_all(self.folder(shard).join(copy)).unwrap();
+        }
+    }
+
     /// The files of this extension in a shard's folder, in order.
     pub fn files(&self, shard: usize, extension: &str) -> Vec<PathBuf> {
         let entries = self.folder(shard).read_dir().unwrap();

@@ -58,8 +58,40 @@ fn the_newest_version_is_read_beside_live_shards_and_after_its_deletion() {
 }
 
 #[test]
-fn damage_leads_to_an_earlier_version_until_there_is_none() {
+fn the_second_copy_or_parity_stands_in_for_any_one_file_and_no_folder_changes() {
+    for shards in [1, 2] {
+        let (mut cluster, directories) = finished(shards);
+        (0..shards).for_each(|shard| cluster.stop(shard));
+        let id = WarmStart::open(&directories).unwrap().id();
+        for file in ["checkpoint", "parity"].into_iter().flat_map(|it| cluster.files(0, it)) {
+            let intact = fs::read(&file).unwrap();
+            let flipped = with(intact.clone(), |bytes| bytes[intact.len() / 2] ^= 1);
+            for damaged in [Some(flipped), None] {
+                match &damaged {
+                    Some(bytes) => fs::write(&file, bytes).unwrap(),
+                    None => fs::remove_file(&file).unwrap(),
+                }
+                assert_holds(&Checkpoint::newest_in(&directories).unwrap(), 5);
+                assert_eq!(WarmStart::open(&directories).unwrap().id(), id, "{file:?}");
+                assert!(fs::read(&file).ok() == damaged);
+            }
+            fs::write(&file, intact).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_second_copy_stands_in_for_a_whole_folder() {
+    let (cluster, _) = finished(2);
+    for shard in 0..2 {
+        assert_holds(&Checkpoint::newest_in(&[cluster.save_dir(shard)]).unwrap(), 5);
+    }
+}
+
+#[test]
+fn without_copies_damage_leads_to_an_earlier_version_until_there_is_none() {
     let (cluster, directories) = finished(2);
+    cluster.delete_copies();
     let damage = |shard, file: usize, change: fn(&mut Vec<u8>)| {
         let path = &cluster.files(shard, "checkpoint")[file];
         let mut bytes = fs::read(path).unwrap();
@@ -79,6 +111,7 @@ fn damage_leads_to_an_earlier_version_until_there_is_none() {
 #[test]
 fn folders_that_are_not_one_whole_run_are_refused_by_name() {
     let ((cluster, _), (twin, _)) = (finished(2), finished(2));
+    cluster.delete_copies();
     let (first, second) = (cluster.save_dir(0), cluster.save_dir(1));
     let (empty, absent) = (tempfile::tempdir().unwrap(), first.join("absent"));
     for (directories, words) in [

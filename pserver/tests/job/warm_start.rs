@@ -96,8 +96,9 @@ fn a_table_that_cannot_be_continued_is_refused_before_anything_is_loaded() {
 }
 
 #[test]
-fn a_missing_shard_or_a_damaged_last_step_is_refused() {
+fn without_copies_a_missing_shard_or_a_damaged_last_step_is_refused() {
     let cluster = earlier_job();
+    cluster.delete_copies();
     let half = WarmStart::open(&[cluster.save_dir(0)]).map(drop);
     assert_fails(half, Severity::Usage, &["shard 1", "is missing"]);
 

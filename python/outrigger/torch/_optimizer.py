@@ -359,11 +359,12 @@ def _next_stage(
     if not stage:
         return settings, 0
     if not settings.pservers:
-        # A pserver inside rank 0 serves one job, so each gets a folder and ports of its own.
+        # A pserver inside rank 0 serves one job, so each gets its own folder, prefix and ports.
         save_dir = settings.save_dir and settings.save_dir / f"optimizer-{stage + 1}"
         port = settings.port + stage * (settings.ports_num + settings.ports_num_for_sparse)
+        url = settings.checkpoint_url and f"{settings.checkpoint_url}/optimizer-{stage + 1}"
         return dataclasses.replace(
-            settings, save_dir=save_dir, port=port, init_model_path=None
+            settings, save_dir=save_dir, checkpoint_url=url, port=port, init_model_path=None
         ), stage
     if (settings.pservers, settings.port) != (last.settings.pservers, last.settings.port):
         save_dir = settings.save_dir and settings.save_dir / f"optimizer-{stage + 1}"

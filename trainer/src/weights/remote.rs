@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use outrigger_disk::{Files, StoredFile};
+use outrigger_disk::{Files, RetryPolicy, StoredFile};
 
 use super::MODEL_NAME;
 use crate::error::{Error, Location, Result};
@@ -41,7 +41,7 @@ pub fn upload_model(path: &Path, store: &ObjectStore) -> Result<()> {
         io::copy(&mut File::open(path)?, &mut object)?;
         object.sync()
     };
-    outrigger_disk::retry(url, store.timeout, copy).map_err(store_error("write", url))?;
+    RetryPolicy::new(store.timeout).run(url, copy).map_err(store_error("write", url))?;
     tracing::info!("stored the model as {}", Location::file(url));
     Ok(())
 }

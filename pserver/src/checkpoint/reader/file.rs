@@ -11,6 +11,7 @@ use crate::checkpoint::blocks::{BlockReader, Bookmark, damaged};
 use crate::checkpoint::format::{self, CheckpointHeader, FileError, ReadError};
 use crate::checkpoint::groups::ReadGroup;
 use crate::checkpoint::names;
+use crate::checkpoint::redundant::RedundantFolder;
 use crate::store::ShardIdentity;
 use crate::{Error, Shape};
 
@@ -34,7 +35,7 @@ pub struct FileCursor<'a> {
 pub struct ShardCheckpoint {
     pub header: CheckpointHeader,
     pub file: OpenFile,
-    pub folder: Arc<dyn Files>,
+    pub folder: Arc<RedundantFolder>,
 }
 
 /// Where each dense table starts in a checkpoint's own file, so that a table can be read without
@@ -73,7 +74,7 @@ impl OpenFile {
 impl ShardCheckpoint {
     /// Reads the header of `file`, and checks that it is this shard's checkpoint of `version`.
     pub fn open(
-        folder: Arc<dyn Files>,
+        folder: Arc<RedundantFolder>,
         file: OpenFile,
         identity: &ShardIdentity,
         version: u64,

@@ -6,6 +6,7 @@
 mod file;
 mod folders;
 mod rows;
+mod runs;
 mod search;
 mod warm_start;
 
@@ -13,7 +14,7 @@ use std::path::Path;
 
 use file::{DenseTables, ShardCheckpoint};
 use folders::ShardFolder;
-use rows::{RowCursor, RowFiles, ShardRows};
+use rows::{RowCursor, ShardRows};
 pub use warm_start::{ColumnMap, ColumnSource, WarmStart, WarmStartPart};
 
 use crate::store::{RowSet, key_of};
@@ -58,13 +59,14 @@ impl Job {
     /// any table. `None` if the directory does not hold every shard of one job; a pserver that
     /// opens the directory says why.
     pub fn stored_in(directory: &Path) -> Option<Self> {
-        folders::open(&[directory]).ok().map(|(job, _)| job)
+        Some(runs::find_shards(&[directory]).ok()?.swap_remove(0).identity.job)
     }
 }
 
 impl Checkpoint {
     /// Finds the newest version that every shard holds intact, and checks every byte of it. Logs a
-    /// warning for each damaged file that it passes over.
+    /// warning for each damaged file. A second copy or parity stands in for such a file if it can,
+    /// and a second copy also for a shard's whole folder.
     ///
     /// Each directory is a shard's folder, or has shards' folders one or two levels below it.
     /// It may also be a job's prefix in an object store, as `s3://BUCKET/PREFIX`.
@@ -94,16 +96,17 @@ impl Checkpoint {
         let mut opened = Vec::new();
         for folder in &mut *folders {
             let Some(shard) = folder.take(version)? else { return Ok(None) };
-            let Some(files) = folder.record_damage(RowFiles::open(&shard))? else {
-                return Ok(None);
-            };
-            opened.push((shard, files));
+            opened.push(shard);
         }
         let mut shards = Vec::new();
-        for (folder, (shard, files)) in folders.iter_mut().zip(opened) {
-            let checked = shard.check().and_then(|dense| Ok((files.check(&shard, &dense)?, dense)));
-            let Some((rows, dense)) = folder.record_damage(checked)? else { return Ok(None) };
-            shards.push(CheckedShard { checkpoint: shard, dense, rows });
+        for (folder, shard) in folders.iter_mut().zip(opened) {
+            let checked = folder.check(shard, |(checkpoint, row_files)| {
+                let dense = checkpoint.check()?;
+                let rows = row_files.check(&checkpoint, &dense)?;
+                Ok(CheckedShard { checkpoint, dense, rows })
+            })?;
+            let Some(shard) = checked else { return Ok(None) };
+            shards.push(shard);
         }
         Ok(Some(Self { job: job.clone(), progress: shards[0].checkpoint.header.progress, shards }))
     }

@@ -96,7 +96,7 @@ impl Session {
     /// Records what the last reply to a pull says about its shard's checkpoints.
     pub(super) fn learn_from_pull(&mut self, shard: usize, pulled: &Pulled) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
-        peer.wants_pause = pulled.wants_pause;
+        (peer.wants_pause, peer.is_uploading) = (pulled.wants_pause, pulled.is_uploading);
         if !pulled.is_writing {
             peer.idle_disk_version = pulled.progress.unwrap_or_default().version;
         }

@@ -124,12 +124,13 @@ impl Session {
                 position: Some(self.config.layout.position(shard)),
                 run: run.map(|run| run.id),
                 copy: self.peers[shard].copy.clone(),
+                fetch_from_store: stage == JoinStage::Fetching,
             };
             let (request, expects) = match stage {
                 JoinStage::Checking | JoinStage::Rechecking => {
                     (Request::Check(claim), ExpectedReply::Checked)
                 }
-                JoinStage::CreatingRun | JoinStage::Claiming => {
+                JoinStage::CreatingRun | JoinStage::Claiming | JoinStage::Fetching => {
                     (Request::Claim(claim), ExpectedReply::Listed { version: 0 })
                 }
             };
@@ -176,7 +177,8 @@ impl Session {
                 if joining.run.is_some() { JoinStage::Claiming } else { JoinStage::CreatingRun }
             }
             JoinStage::CreatingRun => JoinStage::Claiming,
-            JoinStage::Claiming => return self.become_member(joining),
+            JoinStage::Claiming if self.last_common_checkpoint().is_none() => JoinStage::Fetching,
+            JoinStage::Claiming | JoinStage::Fetching => return self.become_member(joining),
         };
         self.begin_join_stage(joining)
     }

@@ -186,6 +186,7 @@ impl Session {
                     first: self.log.first(),
                     step: self.log.step(),
                     copy: peer.copy.clone(),
+                    shard: shard as u32,
                 };
                 return Some(Request::Hello(hello).with_body(Vec::new()));
             }

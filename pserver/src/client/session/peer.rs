@@ -32,6 +32,8 @@ pub struct ShardPeer {
     pub idle_disk_version: u64,
     /// Whether the shard's last reply to a pull asked to skip periodic checkpoints.
     pub wants_pause: bool,
+    /// Whether the shard was uploading a checkpoint, as of its latest reply to a pull.
+    pub is_uploading: bool,
     /// The shard's newest checkpoint at its last greeting, if its version was behind that checkpoint.
     pub replay_target: Option<u64>,
     /// The first step that was never sent to the shard. Sending an earlier one is a replay.

@@ -41,6 +41,8 @@ pub enum JoinStage {
     CreatingRun,
     /// Every shard is claimed.
     Claiming,
+    /// The shards have no checkpoint in common. Claim again, and have them fetch their object store's.
+    Fetching,
 }
 
 /// What a trainer knows while it holds its rank.

@@ -181,14 +181,13 @@ impl Session {
         let state = self.pool.copy(state)?;
         let Step { kind, samples, has_more, .. } = *step;
         let may_skip_checkpoint = self.may_skip_checkpoint(step);
+        let skip_upload = self.peers.iter().any(|peer| peer.is_uploading);
         let state_shard = self.config.layout.shard_of_rank(self.config.rank);
         let closing = |shard| {
             let state = if shard == state_shard { state.clone() } else { Buf::default() };
             let state_len = state.len() as u64;
-            (
-                Close { kind: kind.to_wire(), samples, state_len, has_more, may_skip_checkpoint },
-                state,
-            )
+            let kind = kind.to_wire();
+            (Close { kind, samples, state_len, has_more, may_skip_checkpoint, skip_upload }, state)
         };
         Ok((0..self.peers.len()).map(closing).collect())
     }

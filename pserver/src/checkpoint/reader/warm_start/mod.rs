@@ -11,7 +11,8 @@ pub use columns::{ColumnMap, ColumnSource};
 pub use source::WarmStartPart;
 
 use super::file::{DenseTables, ShardCheckpoint};
-use super::{folders, search};
+use super::folders::{self, OpenCheckpoint};
+use super::search;
 use crate::checkpoint::format::CheckpointHeader;
 use crate::{Error, Job, Shape, Table};
 
@@ -43,9 +44,9 @@ impl WarmStart {
     }
 
     /// Takes the newest version that every shard has, from directories as for
-    /// [`Checkpoint::newest_in`](crate::Checkpoint::newest_in). Damage to that version is an error.
-    /// So is an unfinished job that has made no update, since it may have stopped in the middle of
-    /// its own warm start.
+    /// [`Checkpoint::newest_in`](crate::Checkpoint::newest_in). Damage to that version is an error,
+    /// unless a second copy or parity makes up for it. An unfinished job that has made no update is
+    /// refused too, since it may have stopped in the middle of its own warm start.
     pub fn open(directories: &[impl AsRef<Path>]) -> Result<Self, Error> {
         let (job, mut folders) = folders::open(directories)?;
         let version = folders::newest_common(&folders);
@@ -53,10 +54,8 @@ impl WarmStart {
         let mut shards = Vec::new();
         for folder in &mut folders {
             if let Some(shard) = folder.take(version)? {
-                let checked = super::RowFiles::open(&shard).and_then(|_| shard.check());
-                if let Some(dense) = folder.record_damage(checked)? {
-                    shards.push((shard, dense));
-                }
+                let check = |(shard, _): OpenCheckpoint| shard.check().map(|dense| (shard, dense));
+                shards.extend(folder.check(shard, check)?);
             }
             if let Some(damage) = folder.damages.first() {
                 return Err(damaged(damage));

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use outrigger_disk::Files;
+
 use super::plan::{self, PlannedPart};
 use super::{WarmStart, damaged};
 use crate::checkpoint::reader::rows::{RowCursor, RowFiles, ShardRows};
@@ -110,7 +112,7 @@ impl PartReader<'_> {
         let (shard, dense) = &self.earlier.shards[shard_index];
         let rows = match self.shard.take().filter(|(open_index, _)| *open_index == shard_index) {
             Some((_, rows)) => rows,
-            None => match RowFiles::open(shard).and_then(|files| files.check(shard, dense)) {
+            None => match shard.folder.repairing(|| RowFiles::open(shard)?.check(shard, dense)) {
                 Ok(rows) => rows,
                 Err(file_error) => {
                     return Err(damaged(&file_error.into_damage(shard.folder.path())?));
