@@ -246,7 +246,7 @@ BUGS = {
         )
     ],
     "a partly restored shard that lists its checkpoints": [
-        Edit("shard/copies.rs", "match self.copies.holder() {", "match None::<&Holder> {")
+        Edit("shard/copies.rs", ".or(self.copies.holder()) {", " {")
     ],
     "a holder's lost copies that are not restored": [
         Edit("storage/upkeep.rs", "self.refill_copy(&holder).await", "Ok(holder.owner < 9)")

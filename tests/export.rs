@@ -87,7 +87,7 @@ fn train(model: &str, flags: &str) -> String {
 }
 
 #[test]
-fn three_shards_export_what_the_trainer_saved_and_two_of_them_nothing() {
+fn three_shards_export_what_the_trainer_saved_and_so_do_two_with_a_copy_but_not_one() {
     for model in ["hashed", "declared"] {
         let workspace = Workspace::new();
         let (pservers, addresses): (Vec<_>, Vec<_>) =
@@ -98,18 +98,35 @@ fn three_shards_export_what_the_trainer_saved_and_two_of_them_nothing() {
 
         let before = workspace.names(".");
         workspace
-            .run("export --save_dir c a --output out.safetensors")
-            .assert_failed(2, "shard 1 of 3 is missing");
+            .run("export --save_dir c --output out.safetensors")
+            .assert_failed(2, "shard 0 of 3 is missing");
         assert_eq!(workspace.names("."), before);
+        workspace.run("export --save_dir c a --output copied.safetensors").json();
 
         let report =
             workspace.run("export --save_dir c a --save_dir b --output out.safetensors").json();
         let saved = workspace.read("job/model.safetensors");
         assert!(workspace.read("out.safetensors") == saved, "{model}");
+        assert!(workspace.read("copied.safetensors") == saved, "{model}");
         let expected = serde_json::json!(
             {"format": "safetensors", "bytes": saved.len(), "steps": 30, "finished": true}
         );
         assert_eq!(report, expected);
+    }
+}
+
+#[test]
+fn a_key_in_a_url_is_refused_and_never_repeated() {
+    let workspace = Workspace::new();
+    for command in [
+        "export --output out --save_dir",
+        "export --output out --model",
+        "pserver --checkpoint_url",
+        "launch --init_model_path",
+    ] {
+        let ending = workspace.run(&format!("{command} s3://KEY:SEC/RET@bucket/job"));
+        ending.assert_failed(2, "the keys in AWS_ACCESS_KEY_ID");
+        assert!(!ending.log.concat().contains("KEY:SEC"), "{:?}", ending.log);
     }
 }
 

@@ -588,9 +588,10 @@ pub struct Claim {
     /// Absent if the job has only one pserver.
     #[prost(message, optional, tag = "5")]
     pub copy: ::core::option::Option<CopyPlace>,
-    /// The shards have no checkpoint in common, so each first fetches those in its object store, if any.
+    /// The shards have no checkpoint in common, so each first fetches those of its former holder and
+    /// of its object store, if any.
     #[prost(bool, tag = "6")]
-    pub fetch_from_store: bool,
+    pub fetch_elsewhere: bool,
 }
 /// The shard would accept the Claim.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

@@ -14,8 +14,12 @@ mod generated {
     include!("../proto/generated.rs");
 }
 
-/// The most bytes in an encoded job, and in a trainer's state.
+/// The most bytes in an encoded job, and in an echo.
 pub const MAX_BLOB: u64 = 64 << 20;
+/// The most bytes in a trainer's state.
+pub const MAX_STATE_BYTES: u64 = 16 << 30;
+/// The most second copies that one shard holds. Their shards' indices must fit a head.
+pub const MAX_HELD_COPIES: usize = 4096;
 /// The most rows of one table in one message.
 pub const MAX_ROWS: u64 = u32::MAX as u64;
 /// The most writes in one rank's push.

@@ -29,6 +29,8 @@ Writes: TypeAlias = Sequence[_native.Write]
 # A checkpoint period that no job reaches.
 _ENDLESS_PERIOD = 1 << 62
 _PAGE_BYTES = 16 << 20
+# A shard keeps three checkpoints, and may be writing a fourth.
+_KEPT_CHECKPOINTS = 4
 # The job's setting for whether it begins with a load. Checkpoints store it, so it never changes.
 _HAS_LOAD = "whether first values are given"
 
@@ -107,8 +109,6 @@ class Session:
         A new job begins by loading `initial_pages`. An earlier one must agree on whether it did so,
         unless `joins_any`.
         """
-        if self.is_resumable:
-            _state.check_size(initial_state, self._folder)
         self._initial_pages, self._initial_state = initial_pages, initial_state
         self._on_resume, self._has_load = on_resume, initial_pages is not None
         if joins_any and (_HAS_LOAD, "no") in (self.native.stored_settings() or []):
@@ -302,8 +302,7 @@ class Session:
         kind: Literal["update", "load", "save"] = "update",
         has_more: bool = False,
     ) -> None:
-        # State files, and what the job started with, are kept for a number of checkpoints. So none of
-        # those checkpoints may be skipped.
+        # What the job started with is kept for a number of checkpoints, so none of those is skipped.
         holds_start = self._initial_pages is not None or bool(self._initial_state)
         self.call(
             self.native.push,
@@ -314,12 +313,12 @@ class Session:
             writes=writes,
             optimizers=optimizers or {},
             has_more=has_more,
-            insists_on_checkpoint=holds_start or _state.is_in_file(packed),
+            insists_on_checkpoint=holds_start,
         )
         self.version += 1
         if packed:
             self._checkpoints += 1
-        if self._checkpoints > _native.KEPT_STATES or not self.is_resumable:
+        if self._checkpoints > _KEPT_CHECKPOINTS or not self.is_resumable:
             # No shard can go back to the start any more.
             self._initial_pages, self._initial_state = None, b""
 
@@ -329,8 +328,7 @@ class Session:
     def _pack(self, state: State, steps: int, *, is_done: bool) -> bytes:
         if not self.is_resumable:
             return b""
-        rank = _state.RankState(state(), steps, is_done)
-        return _state.pack(rank, self.native.step() + 1, self._folder)
+        return _state.pack(_state.RankState(state(), steps, is_done))
 
     def _earlier_run(self) -> int | None:
         """The run that this rank was part of. If its record is damaged, any run will do."""

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::error::OrRaise;
 
-/// The folder in which a rank records its run and keeps large states. See [`config::RankFolder`].
+/// The folder in which a rank records its run. See [`config::RankFolder`].
 #[pyclass(frozen, module = "outrigger._native")]
 pub struct RankFolder(config::RankFolder);
 
@@ -35,22 +35,7 @@ impl RankFolder {
         py.detach(|| self.0.write_run(run)).or_raise()
     }
 
-    #[staticmethod]
-    fn state_files(name: &str) -> [String; 2] {
-        config::RankFolder::state_files(name)
-    }
-
     fn read_state(&self, py: Python<'_>, name: &str) -> PyResult<Option<Vec<u8>>> {
         py.detach(|| self.0.read_state(name)).or_raise()
-    }
-
-    fn write_state(
-        &self,
-        py: Python<'_>,
-        step: u64,
-        checksum: &str,
-        state: &[u8],
-    ) -> PyResult<String> {
-        py.detach(|| self.0.write_state(step, checksum, state)).or_raise()
     }
 }

@@ -41,7 +41,7 @@ mod _native {
     #[pymodule_export]
     use crate::initial::{initial_seed, initial_values};
     #[pymodule_export]
-    use crate::logging::{info, start_logging, warn};
+    use crate::logging::{info, start_logging};
     #[pymodule_export]
     use crate::lookup::{Pooling, gradients_side_by_side, pool_side_by_side};
     #[pymodule_export]
@@ -55,8 +55,6 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const MAX_RANKS: usize = config::MAX_COUNT;
-    #[pymodule_export]
-    const KEPT_STATES: usize = config::RankFolder::KEPT_STATES;
     #[pymodule_export]
     const DEFAULT_PORT: u16 = config::PSERVER_PORT;
     #[pymodule_export]

@@ -30,8 +30,3 @@ pub fn start_logging() -> PyResult<()> {
 pub fn info(line: &str) {
     tracing::info!("{line}");
 }
-
-#[pyfunction]
-pub fn warn(line: &str) {
-    tracing::warn!("{line}");
-}

@@ -1,5 +1,6 @@
 """A NumPy script that is restarted, or rolled back to a checkpoint."""
 
+import hashlib
 import shutil
 import sys
 
@@ -121,28 +122,26 @@ def test_a_rank_does_without_its_folder_but_not_without_the_checkpoints(pserver,
         Client(TABLES, **options)
 
 
-def test_a_state_too_large_for_the_pservers_lies_in_checked_files(pserver, tmp_path):
+def test_a_large_state_outlives_the_ranks_folder(pserver, tmp_path):
     def large(step):
-        return np.full(64 << 20, step, np.uint8).tobytes()
+        return np.full(70 << 20, step, np.uint8).tobytes()
 
     options = {"pservers": pserver().address, "saving_period_by_batches": 1}
-    with Client(TABLES, **options) as client, pytest.raises(ValueError, match="give a save_dir"):
-        count_to(client, 1, large)
-    with Client(TABLES, save_dir=tmp_path, **options) as client:
-        count_to(client, 5, large)
-    files = sorted(tmp_path.glob("trainer-0/state-*"))
-    assert [file.name.split("-")[1] for file in files] == list("22334455")
-    with Client(TABLES, save_dir=tmp_path, **options) as client:
-        assert client.steps == 5 and bool(client.state == large(5))
+    with Client(TABLES, save_dir=tmp_path / "lost", **options) as client:
+        count_to(client, 3, large)
+    with Client(TABLES, save_dir=tmp_path / "new", **options) as client:
+        assert client.steps == 3 and bool(client.state == large(3))
 
-    first, second = files[-2:]
-    for lose in [lambda: damage(first), second.unlink, first.unlink]:
-        lose()
-        with Client(TABLES, save_dir=tmp_path, **options) as client:
-            assert client.steps == 5 and bool(client.state == large(5))
-    damage(first)
-    damage(second)
+
+def test_a_state_file_of_format_1_is_read_and_checked(tmp_path):
+    folder = outrigger._native.RankFolder(tmp_path, 0)
+    file = tmp_path / "trainer-0" / f"state-5-{hashlib.sha256(b'large').hexdigest()[:32]}"
+    packed = b"OPy1\x01" + b"\xff" * 8 + file.name.encode()
+    with pytest.raises(outrigger.FatalError, match=r"state-5-\w+ is missing"):
+        outrigger._state.unpack(packed, folder, 5)
+    file.parent.mkdir()
+    file.write_bytes(b"large")
+    assert outrigger._state.unpack(packed, folder, 5).state == b"large"
+    damage(file)
     with pytest.raises(outrigger.FatalError, match=r"state-5-\w+ is damaged"):
-        Client(TABLES, save_dir=tmp_path, **options)
-    for file in files:
-        file.unlink()
+        outrigger._state.unpack(packed, folder, 5)

@@ -16,6 +16,7 @@ use std::env;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Command, Parser};
 use outrigger_cluster::Failure;
+use outrigger_cluster::config::values::check_no_key_in_url;
 pub use outrigger_cluster::config::values::{bytes, seconds};
 pub use outrigger_cluster::config::{PSERVER_PORT, Shards, every_address, pserver_address};
 pub use outrigger_text::units::list;
@@ -33,6 +34,9 @@ pub use values::{Sizes, bandwidth, count, percent, rate, threads};
 pub fn parse<P: Parser>() -> Result<(P, Vec<String>), Failure> {
     let program = program::<P>();
     let translation = Translation::new(&program, env::args_os().collect(), env::vars_os())?;
+    for argument in &translation.arguments {
+        check_no_key_in_url(&argument.to_string_lossy()).map_err(Failure::usage)?;
+    }
     let matches = program.try_get_matches_from(&translation.arguments);
     match matches.and_then(|matches| P::from_arg_matches(&matches)) {
         Ok(parsed) => Ok((parsed, translation.notices)),

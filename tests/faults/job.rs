@@ -257,11 +257,14 @@ impl Job {
     /// Reads rank 0's log until `find` returns a value for a line.
     #[track_caller]
     fn read_until<T>(&mut self, find: impl Fn(&str) -> Option<T>) -> T {
+        let mut deadline = Instant::now() + TIMEOUT;
         loop {
-            match self.rank_0_log.as_ref().unwrap().recv_timeout(TIMEOUT) {
+            let time_left = deadline.saturating_duration_since(Instant::now());
+            match self.rank_0_log.as_ref().unwrap().recv_timeout(time_left) {
                 Ok(line) => self.last_line = line,
                 Err(error) => panic!("rank 0's log: {error}, after {:?}", self.last_line),
             }
+            deadline = deadline_after(&self.last_line, deadline);
             if let Some(found) = find(&self.last_line) {
                 return found;
             }
@@ -294,7 +297,14 @@ impl Job {
         let log = self.processes[&role].1.clone();
         if role == Role::Rank(0) {
             let lines = self.rank_0_log.take().unwrap();
-            let rest: Vec<_> = std::iter::from_fn(|| lines.recv_timeout(TIMEOUT).ok()).collect();
+            let mut deadline = Instant::now() + TIMEOUT;
+            let next_line = || {
+                let line =
+                    lines.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()?;
+                deadline = deadline_after(&line, deadline);
+                Some(line)
+            };
+            let rest: Vec<_> = std::iter::from_fn(next_line).collect();
             fs::write(&log, rest.join("\n")).unwrap();
         }
         let found = eventually(|| self.processes.get_mut(&role).unwrap().0.try_wait().unwrap());
@@ -323,6 +333,11 @@ impl Drop for Job {
     fn drop(&mut self) {
         self.kill_remaining();
     }
+}
+
+/// Only a step extends a wait for rank 0, since a job that hangs keeps logging what it waits for.
+fn deadline_after(line: &str, deadline: Instant) -> Instant {
+    if line.contains("step=") { Instant::now() + TIMEOUT } else { deadline }
 }
 
 /// Calls `check` until it returns a value. Panics after [`TIMEOUT`].

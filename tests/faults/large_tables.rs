@@ -64,6 +64,7 @@ fn a_second_day_that_cannot_continue_the_first_is_refused() {
     };
     refused(&CTR.replace("width = 8", "width = 9"), "keep the shape");
     fs::remove_dir_all(first.shard_folder(1)).unwrap();
+    fs::remove_dir_all(first.shard_folder(0).join("copy-of-shard-1")).unwrap();
     refused(CTR, "or start from the weights alone");
 }
 

@@ -20,8 +20,8 @@ layer = [
 ]
 "#;
 const URL: &str = "s3://bucket/job";
-/// The version after the job's 600 updates and its empty last step.
-const LAST: u64 = 601;
+/// The version after the job's 600 updates, an empty step after each pass, and its last step.
+const LAST: u64 = 603;
 
 /// The model of a job with no store and no fault.
 static UNDISTURBED: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -114,11 +114,11 @@ fn a_job_that_loses_every_folder_resumes_from_the_store_and_leaves_only_what_is_
 
     assert_eq!(names(&minio, "job"), ["model.safetensors", "run"]);
     let markers = names(&minio, "job/uploaded");
-    assert_eq!(markers, ["000000000600-0", "000000000600-1", "000000000601-0", "000000000601-1"]);
+    assert_eq!(markers, ["000000000600-0", "000000000600-1", "000000000603-0", "000000000603-1"]);
     for shard in 0..2 {
         let prefix = &format!("job/shard-{shard}");
         let checkpoints = names_ending(&minio, prefix, ".checkpoint");
-        assert_eq!(checkpoints, ["000000000600.checkpoint", "000000000601.checkpoint"]);
+        assert_eq!(checkpoints, ["000000000600.checkpoint", "000000000603.checkpoint"]);
         // The shard's own folder keeps more versions, so it has every row file that these need.
         let rows = names_ending(&minio, prefix, ".rows");
         assert!(
@@ -235,7 +235,8 @@ fn the_store_repairs_a_file_that_has_lost_its_parity_and_has_no_second_copy() {
         }
     }
     job.start_all();
-    assert_eq!(job.wait_for_step(0), 401);
+    // Version 400 has 399 updates, and the empty step after the first pass.
+    assert_eq!(job.wait_for_step(0), 400);
     assert!(job.log(Shard(1)).contains(&format!("repaired it from \"{URL}/shard-1\"")));
     job.finish();
     assert_same_bits(&job, &minio);
@@ -249,7 +250,9 @@ fn a_job_that_has_lost_more_than_the_store_covers_exits_3_and_changes_nothing() 
     upload_through(&mut job, 0, 100);
     job.roles().into_iter().for_each(|role| job.stop(role));
     fs::remove_dir_all(job.output("")).unwrap();
-    for name in names_ending(&minio, "job/shard-1", ".checkpoint") {
+    for name in
+        [".checkpoint", ".parity"].map(|end| names_ending(&minio, "job/shard-1", end)).concat()
+    {
         minio.open("job/shard-1").remove(&name).unwrap();
     }
     let objects = || {
@@ -340,7 +343,7 @@ fn a_trainer_that_runs_alone_gets_its_finished_model_back_from_the_store() {
     let model = job.model();
     fs::remove_dir_all(job.output("")).unwrap();
     let (code, log) = run(&job, &train);
-    assert!(code == Some(0) && log.contains("fetched the checkpoint of step 25"), "{log}");
+    assert!(code == Some(0) && log.contains("fetched the checkpoint of step 26"), "{log}");
     // The first run released its lease.
     assert!(!log.contains("watching") && job.model() == model, "{log}");
 

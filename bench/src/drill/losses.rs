@@ -28,8 +28,9 @@ impl Loss {
     pub fn targets(files: &[JobFile]) -> Vec<&JobFile> {
         let has_result =
             |process| files.iter().any(|file| file.identity() == (process, "result.json"));
-        let is_model =
-            |file: &JobFile| file.name() == "model.safetensors" || file.name().starts_with("draft-");
+        let is_model = |file: &JobFile| {
+            file.name() == "model.safetensors" || file.name().starts_with("draft-")
+        };
         files.iter().filter(|file| !is_model(file) && !has_result(file.process)).collect()
     }
 

@@ -20,6 +20,18 @@ pub fn checkpoint_url(text: &str) -> Result<String, String> {
     Ok(text.trim_end_matches('/').to_owned())
 }
 
+/// Refuses an argument with a URL such as `s3://KEY:SECRET@BUCKET`, before any message can repeat it.
+pub fn check_no_key_in_url(argument: &str) -> Result<(), &'static str> {
+    let mut buckets = argument.split("s3://").skip(1).filter_map(|rest| rest.split('/').next());
+    match buckets.any(|bucket| bucket.contains([':', '@'])) {
+        true => {
+            Err("an s3:// URL holds more than a bucket and a prefix; give the store's address in \
+                     AWS_ENDPOINT_URL, and the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+        }
+        false => Ok(()),
+    }
+}
+
 /// A whole number of bytes. `K` and `KiB` are 1024 and `KB` is 1000, as for `dd`; so on to `T`.
 pub fn bytes(text: &str) -> Result<u64, &'static str> {
     const FORM: &str = "give a whole number of bytes, such as 64, 4K, 1MiB or 2GB";

@@ -20,5 +20,4 @@ pub mod tests;
 
 pub use directory::Directory;
 pub use file_reader::FileReader;
-pub use names::is_checkpoint_name;
 pub use reader::{Checkpoint, ColumnMap, ColumnSource, WarmStart, WarmStartPart};

@@ -69,7 +69,8 @@ impl Parity {
         mut sink: impl Write,
     ) -> Result<(), ParityError> {
         let lost_member = self.members.iter().find(|member| member.name == lost);
-        let bytes = lost_member.expect("only a member is rebuilt").bytes;
+        let changed = || FileError::of(&self.name)(damaged("its members have changed"));
+        let bytes = lost_member.ok_or_else(changed)?.bytes;
         let mut others = Vec::new();
         for member in self.members.iter().filter(|member| member.name != lost) {
             let name = member.name.to_string();

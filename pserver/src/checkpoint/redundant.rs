@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use outrigger_disk::{Files, Listing, NewFile, StoredFile};
 
 use super::FileReader;
-use super::blocks::{BlockReader, damaged};
+use super::blocks::BlockReader;
 use super::checker::damage_in;
 use super::direct::DiskFile;
 use super::format::{CheckpointHeader, FileError, ReadError, read_header};
@@ -154,11 +154,7 @@ impl RedundantFolder {
             }
             let rebuild = || {
                 let mut sink = BufWriter::new(tempfile::tempfile().map_err(ParityError::Write)?);
-                let parity = Parity::open(self, parity)?;
-                if parity.members.iter().all(|member| member.name != lost) {
-                    return Err(FileError::of(name)(damaged("its parity file has changed")).into());
-                }
-                parity.rebuild(self, lost, &mut sink)?;
+                Parity::open(self, parity)?.rebuild(self, lost, &mut sink)?;
                 let file = sink.flush().and_then(|()| DiskFile::new(sink.into_parts().0, false));
                 file.map_err(ParityError::Write)
             };

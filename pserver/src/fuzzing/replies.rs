@@ -10,8 +10,8 @@ use crate::client::session::{PushProgress, Session, SessionAction, SessionConfig
 use crate::client::{Keys, PendingPull, Want};
 use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
-    Checked, Described, Failure, Greeted, Inspected, Listed, Progress, PullId, Pulled, Reply,
-    Request, RunInfo, Scanned, Waiting,
+    Checked, Described, Failure, Greeted, Inspected, Listed, MAX_STATE_BYTES, Progress, PullId,
+    Pulled, Reply, Request, RunInfo, Scanned, Waiting,
 };
 use crate::{Content, Error, Init, Initializer, Step, StepKind};
 
@@ -167,11 +167,12 @@ impl FuzzedShards<'_> {
         } else {
             reply.with_body(Vec::new()).into_parts().0
         };
-        self.session.handle_event(
-            shard,
-            Event::Head { head, body_len: self.input.number(body_len) },
-            self.now,
-        )?;
+        // A state may be that large, but the fuzzer has no memory for it.
+        let body_len = match self.input.number(body_len) {
+            large if (1 << 30..=MAX_STATE_BYTES).contains(&large) => MAX_STATE_BYTES + 1,
+            other => other,
+        };
+        self.session.handle_event(shard, Event::Head { head, body_len }, self.now)?;
         self.take_actions()
     }
 

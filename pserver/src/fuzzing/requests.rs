@@ -181,7 +181,7 @@ impl FuzzedTrainers<'_> {
                     position: Some(position),
                     run: input.flag().then(|| input.number(0)),
                     copy: copy_place(input),
-                    fetch_from_store: input.flag(),
+                    fetch_elsewhere: input.flag(),
                 };
                 (
                     if choice == 2 { Request::Check(claim) } else { Request::Claim(claim) },

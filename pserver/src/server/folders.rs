@@ -3,8 +3,8 @@
 //! A folder is named for its shard's address, so several pservers can share one directory. A
 //! pserver that comes back at another address must find its old folders, and never start afresh by
 //! mistake. A pserver whose folder was lost must not take another pserver's, even if that one is not
-//! running yet. To tell the two apart, each folder in a shared directory has a *marker*: an empty
-//! file beside the folder, which outlasts it.
+//! running yet. To tell the two apart, each folder in a directory with several has a *marker*: an
+//! empty file beside the folder, which outlasts it.
 
 use std::fs::{self, File};
 use std::io;
@@ -15,16 +15,17 @@ use std::time::Duration;
 use outrigger_disk::{FolderLock, LockError};
 
 use crate::Error;
-use crate::checkpoint::{Directory, is_checkpoint_name};
+use crate::checkpoint::Directory;
+use crate::checkpoint::names::{FileName, copied_shard, is_checkpoint_name};
 use crate::settings::{HOST, PORT, SAVE_DIR};
 
 const PREFIX: &str = "shard-";
 /// A marker has the name of its folder, after this prefix.
 const MARKER_PREFIX: &str = ".";
 
-/// Gives the folder for each address. If none of those exists, no folder has been lost, and `save_dir`
-/// holds the right number of folders from earlier addresses, the shards take those over in the order
-/// of their names. `has_fixed_port` is `false` if the system has picked the ports.
+/// Gives the folder for each address. If none of those exists, and `save_dir` has or had the right
+/// number of folders from earlier addresses, the shards take those over in the order of their names.
+/// `has_fixed_port` is `false` if the system has picked the ports.
 pub fn choose(
     save_dir: &Path,
     addresses: &[SocketAddr],
@@ -37,13 +38,22 @@ pub fn choose(
     if own_folders.iter().any(|folder| folder.exists()) {
         return Ok(own_folders);
     }
-    if let Some(lost) = lost_folders(save_dir).next() {
-        tracing::warn!("{:?} has been lost; starting with an empty folder", save_dir.join(lost));
-        return Ok(own_folders);
+    let names = shard_folders(save_dir).chain(lost_folders(save_dir));
+    let mut earlier_folders = Vec::from_iter(names.map(|name| save_dir.join(name)));
+    // Some of this pserver's folders may be lost, or not restored yet.
+    let are_all_ours = earlier_folders.len() == own_folders.len()
+        && earlier_folders.iter().any(|folder| is_used(folder));
+    if !are_all_ours {
+        if let Some(lost) = lost_folders(save_dir).next() {
+            tracing::warn!(
+                "{:?} has been lost; starting with an empty folder",
+                save_dir.join(lost)
+            );
+            return Ok(own_folders);
+        }
+        // This also keeps the test below from holding a lock that a new pserver is about to take.
+        earlier_folders.retain(|folder| is_used(folder));
     }
-    let shards = shard_folders(save_dir).map(|name| save_dir.join(name));
-    let mut earlier_folders: Vec<_> =
-        shards.filter(|folder| names_in(folder).any(|name| is_checkpoint_name(&name))).collect();
     // A locked folder is that of another pserver of the job, with two exceptions. Another host may
     // have died with the lock, and a pserver without a fixed port may be a second run of one command.
     let is_number_right = earlier_folders.len() == own_folders.len();
@@ -68,13 +78,19 @@ pub fn choose(
     }
 }
 
-/// Gives every shard folder a marker, if `save_dir` has more folders than this pserver's `own_folders`.
-/// Call this once those exist: of two pservers that start together, at least one then sees the other.
-pub fn mark_if_shared(save_dir: &Path, own_folders: &[PathBuf]) -> io::Result<()> {
+/// Whether a shard has stored anything in this folder.
+fn is_used(folder: &Path) -> bool {
+    let is_stored = |name: &str| is_checkpoint_name(name) || FileName::parse(name).is_some();
+    names_in(folder).any(|name| is_stored(&name) || copied_shard(&name).is_some())
+}
+
+/// Gives every shard folder a marker, if `save_dir` has several. Call this once the pserver's own
+/// folders exist: of two pservers that start together, at least one then sees the other.
+pub fn mark_if_several(save_dir: &Path) -> io::Result<()> {
     let marker = |name: &str| save_dir.join(format!("{MARKER_PREFIX}{name}"));
     let mut lost = Vec::from_iter(lost_folders(save_dir));
     let folders = Vec::from_iter(shard_folders(save_dir));
-    if folders.len() <= own_folders.len() && lost.is_empty() {
+    if folders.len() <= 1 && lost.is_empty() {
         return Ok(());
     }
     for name in folders.iter().filter(|name| !marker(name).exists()) {
@@ -122,7 +138,7 @@ mod tests {
     fn start(save_dir: &Path, port: u16) -> Result<(String, Directory), Error> {
         let folders = choose(save_dir, &[([127, 0, 0, 1], port).into()], true)?;
         let lock = Directory::lock(&folders[0], Duration::ZERO)?;
-        mark_if_shared(save_dir, &folders).unwrap();
+        mark_if_several(save_dir).unwrap();
         fs::write(folders[0].join("000000000000.checkpoint"), "").unwrap();
         Ok((folders[0].file_name().unwrap().to_str().unwrap().to_owned(), lock))
     }
@@ -161,6 +177,28 @@ mod tests {
         let save_dir = tempfile::tempdir().unwrap();
         let _first = start(save_dir.path(), 1).unwrap();
         assert_eq!(start(save_dir.path(), 2).unwrap().0, "shard-127.0.0.1-2");
+    }
+
+    #[test]
+    fn shards_at_new_ports_keep_their_folders_while_one_is_lost_or_empty() {
+        let at = |port: u16| [port, port + 1].map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+        for lose in
+            [fs::remove_dir_all, |it: PathBuf| fs::remove_file(it.join("000000000000.checkpoint"))]
+        {
+            let save_dir = shared_by(2);
+            let folders = choose(save_dir.path(), &at(1), true).unwrap();
+            lose(folders[0].clone()).unwrap();
+            assert_eq!(choose(save_dir.path(), &at(8), true).unwrap(), folders);
+        }
+    }
+
+    #[test]
+    fn a_folder_with_only_parity_is_taken_over() {
+        let save_dir = shared_by(1);
+        let folder = save_dir.path().join("shard-127.0.0.1-1");
+        fs::rename(folder.join("000000000000.checkpoint"), folder.join("000000000000-7.parity"))
+            .unwrap();
+        assert_eq!(start(save_dir.path(), 9).unwrap().0, "shard-127.0.0.1-1");
     }
 
     #[test]

@@ -111,7 +111,7 @@ impl Pserver {
                 publisher: Publisher::new(),
             });
         }
-        if let Err(cause) = folders::mark_if_shared(save_dir, &paths) {
+        if let Err(cause) = folders::mark_if_several(save_dir) {
             tracing::warn!("cannot mark the shard folders in {save_dir:?}: {cause}");
         }
         // Half of the cores are left to trainers, the network and the disk.

@@ -5,6 +5,7 @@
 //! the newest address, until its timeout.
 
 use std::collections::BTreeSet;
+use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,7 +16,7 @@ use super::{Dispatch, DispatchResult, Shard, ShardAction, protocol_violation};
 use crate::settings::{NO_SECOND_COPY, PSERVERS, RECONNECT_TIMEOUT};
 use crate::storage::{DiskTask, FoundCopy, Holder, StorageReport};
 use crate::store::ShardIdentity;
-use crate::wire::{CopyPlace, Failure};
+use crate::wire::{Claim, CopyPlace, Failure};
 use crate::{Error, FailureKind, Severity};
 
 /// What a shard knows of its second copy, and of the copies that it holds.
@@ -25,6 +26,8 @@ pub struct CopyState {
     /// rank decides, since trainers may know a pserver by different names.
     choice: Option<(u32, Option<Holder>)>,
     pub fetch: FetchState,
+    /// The shard's holder under an earlier list of pservers, until the shard has fetched from it.
+    pub former_holder: Option<Holder>,
     /// The holders that the disk has been told to ask.
     locating: Vec<Holder>,
     /// Why the folder of a vacant shard cannot be loaded, if the folder is not just empty.
@@ -222,7 +225,7 @@ impl Shard {
     /// fetch them.
     pub(super) fn has_fetched(&mut self) -> bool {
         if self.copies.fetch == FetchState::Due {
-            self.copies.fetch = match self.copies.holder() {
+            self.copies.fetch = match self.copies.former_holder.as_ref().or(self.copies.holder()) {
                 Some(holder) => {
                     self.actions.push_back(ShardAction::Disk(DiskTask::Fetch(holder.clone())));
                     FetchState::Running
@@ -231,6 +234,27 @@ impl Shard {
             };
         }
         self.copies.fetch == FetchState::Done
+    }
+
+    /// Starts to fetch from the next further source that a Claim asks for: first the former holder,
+    /// and then the object store. Takes that source out of the Claim. Returns `false` if none is left.
+    pub(super) fn fetch_elsewhere(
+        &mut self,
+        id: ConnectionId,
+        claim: &mut Claim,
+    ) -> Result<bool, Failure> {
+        if let Some(place) = claim.copy.as_mut().filter(|place| !place.former_holder.is_empty()) {
+            let address = mem::take(&mut place.former_holder);
+            if let Some(holder) = self.holder_at(id, &address, place.shard)? {
+                (self.copies.former_holder, self.copies.fetch) = (Some(holder), FetchState::Due);
+                return Ok(!self.has_fetched());
+            }
+        }
+        claim.fetch_elsewhere = false;
+        if self.has_object_store() {
+            self.fetch_from_store();
+        }
+        Ok(self.has_object_store())
     }
 
     /// Takes the news that a task other than Locate has stalled. A write goes on at once, and any

@@ -6,7 +6,7 @@ use outrigger_transport::{Buf, ConnectionId};
 
 use super::{Dispatch, DispatchResult, Shard, ShardAction};
 use crate::storage::{HeldDone, HeldTask};
-use crate::wire::{CopyReply, CopyRequest, Reply, copy_reply};
+use crate::wire::{CopyReply, CopyRequest, MAX_HELD_COPIES, Reply, copy_reply};
 
 /// How long an owner has to dial again, and so to show that it is alive.
 const OWNER_PROBE_TIME: Duration = Duration::from_secs(2);
@@ -31,7 +31,9 @@ impl Shard {
         body: &[Buf],
     ) -> DispatchResult {
         if request.storage_id.is_some() {
-            self.copies.held_shards.insert(request.shard);
+            if self.copies.held_shards.len() < MAX_HELD_COPIES {
+                self.copies.held_shards.insert(request.shard);
+            }
             self.owner_connection(id).owned_shard = Some(request.shard);
         } else {
             match self.has_live_owner(id, request.shard) {

@@ -11,7 +11,9 @@ use super::pulls::OpenPull;
 use super::{Shard, ShardAction, protocol_violation, pushes};
 use crate::memory::Reservation;
 use crate::store::ShardIdentity;
-use crate::wire::{Failure, MAX_BLOB, MAX_FILE_CHUNK, MAX_ROWS, PartHeader, Request};
+use crate::wire::{
+    Failure, MAX_BLOB, MAX_FILE_CHUNK, MAX_ROWS, MAX_STATE_BYTES, PartHeader, Request,
+};
 use crate::{Content, FailureKind, Job, Severity, Shape};
 
 /// What a shard knows of one connection, and that connection's requests that are not served yet.
@@ -168,7 +170,13 @@ fn buffer_lengths(
                 all_part_lengths(pushes::parts_in_body(push), identity, memory_limit)?
                     .into_flattened();
             let state_len = push.close.map_or(0, |close| close.state_len);
-            lengths.push(blob_length(if push.chunk_of.is_some() { body_len } else { state_len })?);
+            if state_len > MAX_STATE_BYTES.min(memory_limit) {
+                let cause = format!(
+                    "a trainer's state of {state_len} bytes exceeds the memory that the shard may use; keep less state"
+                );
+                return Err(Failure::new(Severity::Usage, cause).with_kind(FailureKind::Memory));
+            }
+            lengths.push(if push.chunk_of.is_some() { blob_length(body_len)? } else { state_len });
             Ok(lengths)
         }
         _ => Ok(Vec::new()),
@@ -177,7 +185,7 @@ fn buffer_lengths(
 
 fn blob_length(len: u64) -> Result<u64, Failure> {
     if len > MAX_BLOB {
-        return Err(protocol_violation("a job, state or echo of over 64 MiB"));
+        return Err(protocol_violation("a job, chunk or echo of over 64 MiB"));
     }
     Ok(len)
 }

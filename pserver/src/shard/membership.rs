@@ -22,8 +22,6 @@ use crate::{FailureKind, Job, Severity};
 
 /// The most checkpoints in a list. A shard has a handful, unless someone copied more in.
 const MAX_LISTED_CHECKPOINTS: usize = 1024;
-/// The most held copies that a shard names, so that they fit a head.
-const MAX_NAMED_COPIES: usize = 4096;
 
 impl Shard {
     /// Replies with the shard's job. Describe is not served during a load.
@@ -54,7 +52,8 @@ impl Shard {
                 (Some(run_of(&identity)), version)
             }
         };
-        let held_shards = self.copies.held_shards.iter().take(MAX_NAMED_COPIES).copied().collect();
+        let held_shards =
+            self.copies.held_shards.iter().take(wire::MAX_HELD_COPIES).copied().collect();
         let folder = wire::one_line(&self.config.folder);
         self.reply(id, Reply::Checked(Checked { run, folder, version, held_shards }), Vec::new())
     }
@@ -87,11 +86,7 @@ impl Shard {
             }
         }
         self.choose_holder(id, claim.rank, claim.copy.as_ref(), position.index)?;
-        if !self.has_fetched() {
-            return Ok(Dispatch::Deferred);
-        }
-        if mem::take(&mut claim.fetch_from_store) && self.has_object_store() {
-            self.fetch_from_store();
+        if !self.has_fetched() || (claim.fetch_elsewhere && self.fetch_elsewhere(id, claim)?) {
             return Ok(Dispatch::Deferred);
         }
         self.assign_rank(id, claim.rank, claim.session_id)?;

@@ -193,7 +193,7 @@ impl Shard {
             DiskDone::Fetched(checkpoints) => {
                 self.checkpoints = checkpoints;
                 (self.copies.fetch, self.copies.stall) = (FetchState::Done, None);
-                self.uploads.is_fetching = false;
+                (self.copies.former_holder, self.uploads.is_fetching) = (None, false);
                 self.begin_due_uploads();
             }
             DiskDone::LocatedInStore { shard, found } => self.handle_located_in_store(shard, found),

@@ -142,6 +142,11 @@ impl Catalog {
         self.damaged.contains_key(&name)
     }
 
+    /// The sentence that says what is wrong with a file, if it is known to be damaged.
+    pub fn damage_of(&self, name: FileName) -> Option<&str> {
+        self.damaged.get(&name).map(String::as_str)
+    }
+
     pub fn has_damage_in(&self, row_files: &[RowFile]) -> bool {
         row_files.iter().any(|file| self.is_damaged(file.into()))
     }
@@ -275,6 +280,6 @@ impl Catalog {
     }
 }
 
-pub fn missing() -> io::Error {
+fn missing() -> io::Error {
     ErrorKind::NotFound.into()
 }

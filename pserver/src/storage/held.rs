@@ -20,8 +20,8 @@ use super::scrub::Scrub;
 use crate::Error;
 use crate::checkpoint::names::{self, FileName};
 use crate::wire::{
-    CopyListing, CopyReply, CopyRequest, MAX_FILE_CHUNK, Manifest, Reply, copy_listing, copy_reply,
-    copy_request, one_line,
+    CopyListing, CopyReply, CopyRequest, MAX_FILE_CHUNK, MAX_HELD_COPIES, Manifest, Reply,
+    copy_listing, copy_reply, copy_request, one_line,
 };
 
 /// An owner's request, which the holder's shard passes on.
@@ -74,8 +74,10 @@ impl HeldCopies {
     /// Serves one request. An error is a failure of the holder's own disk.
     pub fn serve(&mut self, task: HeldTask, now: Instant) -> Result<HeldDone, Error> {
         let HeldTask { connection, request, body } = task;
+        let is_full = self.copies.len() >= MAX_HELD_COPIES;
         let copy = match self.copies.entry(request.shard) {
             Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(_) if is_full => return Ok(HeldDone::Close(connection)),
             Entry::Vacant(entry) => {
                 let files = self.folder.subfolder(&names::copy_folder(request.shard));
                 entry.insert(HeldCopy::open(files, now + self.config.pause_between_scrubs)?)
@@ -119,8 +121,8 @@ impl HeldCopies {
         self.copies.values().map(|copy| copy.next_scrub).fold(self.next_sweep, Instant::min)
     }
 
-    /// Sweeps or scrubs a little, if that is due. A damaged file is deleted, and its owner then sends
-    /// it again.
+    /// Sweeps or scrubs a little, if that is due. A damaged file is no longer listed, so its owner
+    /// sends it again. Until then the file stays, since it may be all that is left.
     pub fn upkeep(&mut self, now: Instant) -> Result<Option<HeldDone>, Error> {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;
@@ -129,10 +131,10 @@ impl HeldCopies {
         let Some(copy) = self.copies.values_mut().find(|copy| now >= copy.next_scrub) else {
             return Ok(None);
         };
-        copy.next_scrub = now + copy.scrub.advance(&mut copy.catalog, self.config)?;
-        if !copy.remove_damaged_files()? {
-            return Ok(None);
-        }
+        let (pause, damage) = copy.scrub.advance(&mut copy.catalog, self.config)?;
+        copy.next_scrub = now + pause;
+        let Some(damage) = damage else { return Ok(None) };
+        warn_of_damage(&damage);
         let connection = copy.first_valid_connection;
         copy.first_valid_connection = ConnectionId(connection.0 + 1);
         Ok(Some(HeldDone::Close(connection)))
@@ -177,28 +179,19 @@ impl HeldCopy {
             catalog.sync()?;
         }
         catalog.reread(&listing)?;
+        catalog.damaged().for_each(|(_, damage)| warn_of_damage(damage));
         let (first_valid_connection, scrub) = (ConnectionId(0), Scrub::default());
         Ok(Self { catalog, first_valid_connection, incoming: None, scrub, next_scrub })
-    }
-
-    /// Says whether there were any.
-    fn remove_damaged_files(&mut self) -> Result<bool, Error> {
-        let damaged: Vec<_> =
-            self.catalog.damaged().map(|(name, how)| (name, how.to_owned())).collect();
-        for (name, damage) in &damaged {
-            tracing::warn!("{damage}; its owner will send it again");
-            self.catalog.remove(*name)?;
-        }
-        Ok(!damaged.is_empty())
     }
 
     fn list(&mut self, wants_identity: bool) -> Result<CopyListing, Error> {
         let on_disk = list(&*self.catalog.files)?;
         if self.catalog.intact_files().any(|name| !on_disk.files.contains_key(&name.to_string())) {
             self.catalog.reread(&on_disk)?;
+            self.catalog.damaged().for_each(|(_, damage)| warn_of_damage(damage));
         }
-        self.remove_damaged_files()?;
-        let checkpoints = self.catalog.entries().rev().map(|(version, entry)| {
+        let is_intact = |&(version, _): &_| self.catalog.is_intact(FileName::Checkpoint(version));
+        let checkpoints = self.catalog.entries().rev().filter(is_intact).map(|(version, entry)| {
             copy_listing::Checkpoint { version, row_files: entry.row_files.clone() }
         });
         let identity =
@@ -260,6 +253,10 @@ impl HeldCopy {
         let limit = (read.limit as usize).min(MAX_FILE_CHUNK);
         Some((file.size(), read_chunk(&*file, read.offset, limit, pool).ok()?))
     }
+}
+
+fn warn_of_damage(damage: &str) {
+    tracing::warn!("{damage}; its owner will send it again");
 }
 
 /// A folder that does not exist is empty.

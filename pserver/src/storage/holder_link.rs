@@ -229,7 +229,7 @@ impl HolderLink {
                     (Some(Reply::Refused(failure) | Reply::Aborted(failure)), _) => {
                         one_line(&failure.cause)
                     }
-                    _ => "an answer that fits no question".into(),
+                    _ => "a reply that fits no request".into(),
                 };
                 link.reconnect(Disconnect::Protocol(problem), now);
             }

@@ -125,11 +125,7 @@ impl CheckpointFolder {
         for (parity, lost, damage) in repairs {
             let rebuilt = self.write_file(lost, |folder, sink| {
                 let files = &*folder.catalog.files;
-                let parity = Parity::open(files, parity)?;
-                if parity.members.iter().all(|member| member.name != lost) {
-                    return Err(FileError::of(&lost.to_string())(super::catalog::missing()).into());
-                }
-                parity.rebuild(files, lost, sink)
+                Parity::open(files, parity)?.rebuild(files, lost, sink)
             })?;
             match rebuilt {
                 Ok(()) => self.note_repair(&damage, "parity"),

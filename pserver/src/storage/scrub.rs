@@ -8,43 +8,55 @@ use crate::Error;
 use crate::checkpoint::checker::CheckedReader;
 use crate::checkpoint::names::FileName;
 
-/// How far a pass over one folder has come.
+/// How far a pass over one folder has come. A pass reads the files that were there when it began, so
+/// it ends even if new files come faster than they are read.
 #[derive(Default)]
 pub struct Scrub {
-    /// The file that is being read, or that was read last in this pass.
-    name: Option<FileName>,
-    reader: Option<CheckedReader>,
+    /// The files that this pass has yet to open. The last is next, so the newest row file comes before
+    /// the older ones, which will be deleted sooner. `None` between two passes.
+    remaining: Option<Vec<FileName>>,
+    open: Option<(FileName, CheckedReader)>,
 }
 
 impl Scrub {
-    /// Checks the next chunk, and records any damage in the catalog. Returns the pause until the next.
+    /// Checks the next chunk, and returns the pause until the next. If that finds damage, records it
+    /// in the catalog, and returns a sentence that describes it too.
     pub fn advance(
         &mut self,
         catalog: &mut Catalog,
         config: StorageConfig,
-    ) -> Result<Duration, Error> {
-        let reader = match (self.name, self.reader.take()) {
-            (Some(name), Some(reader)) if catalog.is_intact(name) => Ok(reader),
-            (last, _) => {
-                let is_next = |&name: &FileName| {
-                    last.is_none_or(|last| name > last) && catalog.is_intact(name)
+    ) -> Result<(Duration, Option<String>), Error> {
+        let (name, reader) = match self.open.take() {
+            Some((name, reader)) if catalog.is_intact(name) => (name, Ok(reader)),
+            _ => {
+                let Some(name) = self.next_file(catalog) else {
+                    return Ok((config.pause_between_scrubs, None));
                 };
-                self.name = catalog.needed_files().into_iter().find(is_next);
-                let Some(name) = self.name else { return Ok(config.pause_between_scrubs) };
-                CheckedReader::open(&*catalog.files, &name.to_string(), catalog.expected_crc(name))
+                let crc = catalog.expected_crc(name);
+                (name, CheckedReader::open(&*catalog.files, &name.to_string(), crc))
             }
         };
         let checked = reader.and_then(|mut reader| {
             if !reader.skip(config.chunk_bytes as u64)? {
                 return reader.finish();
             }
-            self.reader = Some(reader);
+            self.open = Some((name, reader));
             Ok(())
         });
-        if let (Err(_), Some(name)) = (checked, self.name) {
+        if checked.is_err() {
             // The file may have been replaced since it was opened, so only a new read counts.
             catalog.check(name, &name.to_string())?;
         }
-        Ok(config.scrub_pause)
+        Ok((config.scrub_pause, catalog.damage_of(name).map(str::to_owned)))
+    }
+
+    /// Begins a pass if need be. `None` ends the pass.
+    fn next_file(&mut self, catalog: &Catalog) -> Option<FileName> {
+        let mut remaining =
+            self.remaining.take().unwrap_or_else(|| Vec::from_iter(catalog.needed_files()));
+        remaining.retain(|&name| catalog.is_intact(name));
+        let name = remaining.pop()?;
+        self.remaining = Some(remaining);
+        Some(name)
     }
 }

@@ -56,7 +56,7 @@ impl RemoteCopy<'_> {
     }
 
     fn wrong_reply(&self) -> TaskError {
-        TaskError::Stalled(format!("{}: an answer that fits no question", self.holder.address))
+        TaskError::Stalled(format!("{}: a reply that fits no request", self.holder.address))
     }
 }
 
@@ -91,14 +91,15 @@ impl CheckpointFolder {
     ) -> Result<(copy_reply::Kind, Buf), TaskError> {
         let reply = self.holder_client.call(copy.request(request), Vec::from_iter(body)).await?;
         if let copy_reply::Kind::HasOtherRun(folder) = &reply.0 {
-            return Err(self.different_runs(copy.holder, &format!("in {:?}", one_line(folder))));
+            return Err(self.different_runs(copy.holder, &format!(" in {:?}", one_line(folder))));
         }
         Ok(reply)
     }
 
-    fn different_runs(&self, holder: &Holder, place: &str) -> TaskError {
+    /// `folder` is empty, or a phrase that names the copy's folder.
+    fn different_runs(&self, holder: &Holder, folder: &str) -> TaskError {
         TaskError::Failed(Error::Inconsistent(format!(
-            "{:?} and its second copy {place} on {} hold different runs; check {PSERVERS} and each pserver's {SAVE_DIR}",
+            "{:?} and its second copy{folder} on {} hold different runs; check {PSERVERS} and each pserver's {SAVE_DIR}",
             self.path(),
             holder.address
         )))
@@ -132,7 +133,7 @@ impl CheckpointFolder {
         allocator: &Allocator,
     ) -> Result<DiskDone, TaskError> {
         if self.catalog.identity().is_some_and(|own| **own != *identity) {
-            return Err(self.different_runs(holder, "that is"));
+            return Err(self.different_runs(holder, ""));
         }
         loop {
             let lacking = self.fetch_all(holder, Some(identity.storage_id)).await?;
@@ -229,8 +230,7 @@ impl CheckpointFolder {
                 self.download = Some(file);
                 continue;
             }
-            let damage = self.catalog.damaged().find(|(other, _)| *other == name);
-            let damage = damage.map(|(_, damage)| damage.to_owned());
+            let damage = self.catalog.damage_of(name).map(str::to_owned);
             let is_intact = file.finish(&mut self.catalog, crc)?;
             if is_intact && let Some(damage) = damage {
                 self.note_repair(&damage, &format!("its second copy on {}", copy.holder.address));
@@ -285,10 +285,11 @@ impl CheckpointFolder {
     pub(super) async fn refill_copy(&mut self, holder: &Holder) -> Result<bool, TaskError> {
         let copy = self.compare_copy(holder, self.catalog.storage_id()).await?;
         let loadable = self.catalog.entries().rev().filter(|&(it, _)| self.catalog.may_load(it));
-        let files = loadable.flat_map(|(version, entry)| {
+        let mut files = loadable.flat_map(|(version, entry)| {
             entry.row_files.iter().map(FileName::from).chain([FileName::Checkpoint(version)])
         });
-        let Some(name) = { files }.find(|&name| !copy.has(name)) else { return Ok(true) };
+        let Some(name) = files.find(|&name| !copy.has(name)) else { return Ok(true) };
+        drop(files);
         if self.send_file(&copy, name, &name.to_string(), CHUNKS_PER_REFILL).await? == Sent::Damaged
         {
             self.repair_from_parity()?;

@@ -1,7 +1,6 @@
 //! What a folder does between its shard's tasks: it restores lost protection, and scrubs. Each piece
 //! of this work is short, since the next task waits for it.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::holder_link::TaskError;
@@ -37,12 +36,11 @@ impl CheckpointFolder {
 
     /// Scrubs one chunk, and returns the pause until the next.
     pub(super) fn scrub_chunk(&mut self) -> Result<Duration, Error> {
-        let known: BTreeSet<_> = self.catalog.damaged().map(|(name, _)| name).collect();
-        let pause = self.scrub.advance(&mut self.catalog, self.config)?;
-        if self.catalog.damaged().count() > known.len() {
+        let (pause, damage) = self.scrub.advance(&mut self.catalog, self.config)?;
+        if let Some(damage) = damage {
             self.is_protection_due = true;
             self.repair_from_parity()?;
-            for (_, damage) in self.catalog.damaged().filter(|(name, _)| !known.contains(name)) {
+            if self.catalog.damaged().any(|(_, unrepaired)| unrepaired == damage) {
                 tracing::warn!("{damage}; its copy or a later checkpoint will replace it");
             }
         }

@@ -25,13 +25,13 @@ const WATCH_POLL_PERIOD: Duration = Duration::from_millis(500);
 
 /// A lease that this process holds, and renews in the background until it is dropped.
 pub struct Lease {
-    holder: Arc<Mutex<Holder>>,
+    writer: Arc<Mutex<LeaseWriter>>,
     /// Dropping this ends the thread that renews the lease.
     _alive: Sender<()>,
 }
 
 /// What the holder of a lease last wrote.
-struct Holder {
+struct LeaseWriter {
     folder: Arc<dyn ObjectFolder>,
     content: StoreLease,
     tag: Option<ContentTag>,
@@ -87,37 +87,37 @@ impl Lease {
     ) -> io::Result<Self> {
         let content =
             StoreLease { location: location.into(), holder_id: random_u64(), ..Default::default() };
-        let mut holder = Holder { folder, content, tag };
-        holder.write()?;
-        let holder = Arc::new(Mutex::new(holder));
+        let mut writer = LeaseWriter { folder, content, tag };
+        writer.write()?;
+        let writer = Arc::new(Mutex::new(writer));
         let (alive, dropped) = mpsc::channel();
-        let shared = holder.clone();
+        let shared = writer.clone();
         thread::Builder::new().name("lease".into()).spawn(move || {
             while dropped.recv_timeout(RENEWAL_PERIOD) == Err(RecvTimeoutError::Timeout) {
-                let mut holder = lock(&shared);
-                if !holder.content.is_released {
+                let mut writer = lock(&shared);
+                if !writer.content.is_released {
                     // The next upload meets the same failure, and reports it.
-                    let _ = holder.write();
+                    let _ = writer.write();
                 }
             }
         })?;
-        Ok(Self { holder, _alive: alive })
+        Ok(Self { writer, _alive: alive })
     }
 
     /// Renews the lease now. Fails if another process has taken it.
     pub fn confirm(&self) -> io::Result<()> {
-        lock(&self.holder).write()
+        lock(&self.writer).write()
     }
 
     /// Lets the next process take the lease without watching it.
     pub fn release(self) -> io::Result<()> {
-        let mut holder = lock(&self.holder);
-        holder.content.is_released = true;
-        holder.write()
+        let mut writer = lock(&self.writer);
+        writer.content.is_released = true;
+        writer.write()
     }
 }
 
-impl Holder {
+impl LeaseWriter {
     /// Writes the lease with a new content, unless another process has written it.
     fn write(&mut self) -> io::Result<()> {
         self.content.renewals += 1;
@@ -139,8 +139,8 @@ impl Holder {
     }
 }
 
-fn lock(holder: &Mutex<Holder>) -> MutexGuard<'_, Holder> {
-    holder.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(writer: &Mutex<LeaseWriter>) -> MutexGuard<'_, LeaseWriter> {
+    writer.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn held_by(lease: &StoreLease) -> io::Error {

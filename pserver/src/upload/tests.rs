@@ -60,9 +60,9 @@ fn only_new_files_travel_and_only_complete_versions_displace_older_ones() {
         writer.prune().unwrap();
         writer.stored_files - before
     };
-    assert_eq!([store(1, 1, &[]), store(1, 2, &[])], [1, 1]);
-    assert_eq!([store(0, 1, &[1]), store(0, 2, &[1, 2]), store(0, 2, &[9])], [2, 2, 0]);
-    assert_eq!([store(0, 3, &[2, 3]), store(0, 4, &[2, 4])], [2, 2]);
+    assert_eq!([store(1, 1, &[]), store(1, 2, &[])], [0, 0]);
+    assert_eq!([store(0, 1, &[1]), store(0, 2, &[1, 2]), store(0, 2, &[9])], [1, 1, 0]);
+    assert_eq!([store(0, 3, &[2, 3]), store(0, 4, &[2, 4])], [1, 1]);
     assert_eq!(names(&objects, "uploaded"), "1-0 1-1 2-0 2-1 3-0 4-0");
 
     store(1, 4, &[]);

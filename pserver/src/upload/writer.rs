@@ -48,7 +48,8 @@ pub struct ShardWriter {
     location: String,
     /// The lease, from the first upload on, with the position of its shard.
     lease: Option<(Lease, ShardPosition)>,
-    /// How many files this writer has stored.
+    /// How many row files and parity files this writer has stored. A checkpoint's own file is stored
+    /// again in each attempt, so it shows no progress.
     pub stored_files: u64,
 }
 
@@ -88,7 +89,7 @@ impl ShardWriter {
             if is_own_file || stored.get(&name.to_string()) != Some(&file.size()) {
                 self.copy(name, file, &*folder)?;
                 store.findings().damaged.remove(&name);
-                self.stored_files += 1;
+                self.stored_files += u64::from(!is_own_file);
             }
         }
         let files = upload.files.keys().map(FileName::to_string).collect();

@@ -87,6 +87,50 @@ fn a_folder_from_an_old_backup_catches_up_from_the_copy() {
     assert_eq!(train(&mut client, 40..40), expected);
 }
 
+/// Gives shard 1 of three a host of its own. It then replaces shard 0 as the holder of shard 2.
+fn move_shard_1(cluster: &mut Cluster) {
+    let host = format!("{}.251", cluster.addresses[1].host().rsplit_once('.').unwrap().0);
+    cluster.addresses[1] = Address::new(host, 0);
+    cluster.restart(1);
+}
+
+#[test]
+fn a_shard_that_was_killed_while_it_restored_gets_the_rest_from_its_former_holder() {
+    let mut cluster = Cluster::start(3);
+    let mut client = cluster.join(&job(ADAM)).remove(0);
+    train(&mut client, 0..13);
+    client.wait_until_saved().unwrap();
+    drop(client);
+    (0..3).for_each(|shard| cluster.stop(shard));
+    // Only shard 2 wrote step 10, and that is the only checkpoint that it has fetched so far.
+    for shard in 0..2 {
+        let copy = cluster.folder(shard + 1).join(format!("copy-of-shard-{shard}"));
+        for folder in [cluster.folder(shard), copy] {
+            fs::remove_file(folder.join("000000000010.checkpoint")).unwrap();
+        }
+    }
+    cluster.files(2, "checkpoint")[..2].iter().for_each(|file| fs::remove_file(file).unwrap());
+    [0, 2].into_iter().for_each(|shard| cluster.restart(shard));
+    move_shard_1(&mut cluster);
+    let mut client = cluster.client(0);
+    assert_eq!(client.join(&job(ADAM)).unwrap().step, 5);
+    assert_eq!(train(&mut client, 5..20), undisturbed(ADAM));
+}
+
+#[test]
+fn a_holder_deletes_no_damaged_file_when_its_owner_is_lost() {
+    let (mut cluster, client) = at_step_13(ADAM, u64::MAX);
+    drop(client);
+    cluster.stop(1);
+    let held = cluster.folder(1).join("copy-of-shard-0");
+    let files = checkpoints_in(&held);
+    files.iter().for_each(|name| fs::write(held.join(name), "damage").unwrap());
+    lose_disk(&mut cluster, 0);
+    cluster.restart(1);
+    assert_fails(cluster.client(0).join(&job(ADAM)), Severity::Fatal, &["no second copy"]);
+    assert_eq!(checkpoints_in(&held), files);
+}
+
 #[test]
 fn a_replacement_on_another_host_finds_its_copy_at_its_former_holder() {
     let mut cluster = Cluster::start(3);
@@ -94,10 +138,7 @@ fn a_replacement_on_another_host_finds_its_copy_at_its_former_holder() {
     train(&mut client, 0..13);
     client.wait_until_saved().unwrap();
     drop(client);
-    // Shard 1 held no copy for shard 2, whose holder was shard 0. Now it is the only other host.
-    let host = |address: &Address| format!("{}.251", address.host().rsplit_once('.').unwrap().0);
-    cluster.addresses[1] = Address::new(host(&cluster.addresses[1]), 0);
-    cluster.restart(1);
+    move_shard_1(&mut cluster);
     lose_disk(&mut cluster, 2);
     let mut client = cluster.client(0);
     assert_eq!(client.join(&job(ADAM)).unwrap().step, 10);

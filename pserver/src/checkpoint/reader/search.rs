@@ -27,9 +27,10 @@ pub struct FoundFolder {
 /// The folders at `location` or below it, in the order of their names.
 pub fn shard_folders(location: &Path) -> Result<Vec<FoundFolder>, Error> {
     if is_url(location) {
-        let prefix = outrigger_disk::open_url_for_reading(location);
-        let found = prefix.and_then(|prefix| search(prefix, DEPTH_IN_STORE, false));
-        return found.map_err(Error::disk("list", location));
+        // This error leaves out the URL, which may hold a key by mistake.
+        let prefix = outrigger_disk::open_url_for_reading(location)
+            .map_err(|cause| Error::Invalid(format!("cannot use the object store: {cause}")))?;
+        return search(prefix, DEPTH_IN_STORE, false).map_err(Error::disk("list", location));
     }
     search(Arc::new(Directory::unlocked(location)), DEPTH_ON_DISK, false).map_err(|cause| {
         Error::Invalid(format!("cannot list {location:?}: {cause}; check the path"))

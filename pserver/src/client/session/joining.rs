@@ -124,7 +124,7 @@ impl Session {
                 position: Some(self.config.layout.position(shard)),
                 run: run.map(|run| run.id),
                 copy: self.peers[shard].copy.clone(),
-                fetch_from_store: stage == JoinStage::Fetching,
+                fetch_elsewhere: stage == JoinStage::Fetching,
             };
             let (request, expects) = match stage {
                 JoinStage::Checking | JoinStage::Rechecking => {
@@ -144,7 +144,10 @@ impl Session {
     pub(super) fn learn_from_reply(&mut self, shard: usize) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
         match (&peer.reply, &mut self.phase) {
-            (Some((Reply::Checked(checked), _)), _) => peer.folder.clone_from(&checked.folder),
+            (Some((Reply::Checked(checked), _)), _) => {
+                peer.folder.clone_from(&checked.folder);
+                peer.held_shards.clone_from(&checked.held_shards);
+            }
             (Some((Reply::Listed(listed), _)), Phase::Member(_)) => {
                 peer.checkpoints.clone_from(&listed.checkpoints);
                 return self.handle_new_list();
@@ -168,7 +171,7 @@ impl Session {
     fn finish_join_stage(&mut self, mut joining: Joining) -> Result<(), Error> {
         joining.stage = match joining.stage {
             JoinStage::Checking if self.check_no_folder_is_lost().is_err() => {
-                self.find_former_holders();
+                self.find_former_holders(|peer| peer.checked_run().is_none());
                 JoinStage::Rechecking
             }
             JoinStage::Checking | JoinStage::Rechecking => {
@@ -177,20 +180,24 @@ impl Session {
                 if joining.run.is_some() { JoinStage::Claiming } else { JoinStage::CreatingRun }
             }
             JoinStage::CreatingRun => JoinStage::Claiming,
-            JoinStage::Claiming if self.last_common_checkpoint().is_none() => JoinStage::Fetching,
+            JoinStage::Claiming if self.last_common_checkpoint().is_none() => {
+                self.find_former_holders(|_| true);
+                JoinStage::Fetching
+            }
             JoinStage::Claiming | JoinStage::Fetching => return self.become_member(joining),
         };
         self.begin_join_stage(joining)
     }
 
-    /// Points each shard that has found no job to another shard that holds a copy of it. That was its
-    /// holder under an earlier list of pservers.
-    fn find_former_holders(&mut self) {
+    /// Points each shard that `lacks_checkpoints` to another shard that holds a copy of it. That was
+    /// its holder under an earlier list of pservers.
+    fn find_former_holders(&mut self, lacks_checkpoints: impl Fn(&ShardPeer) -> bool) {
         for shard in 0..self.peers.len() {
             let ShardPeer { copy: Some(copy), .. } = &self.peers[shard] else { continue };
-            let is_former =
-                |peer: &&ShardPeer| peer.address != copy.holder && peer.holds_copy_of(shard);
-            if self.peers[shard].checked_run().is_none()
+            let is_former = |peer: &&ShardPeer| {
+                peer.address != copy.holder && peer.held_shards.contains(&(shard as u32))
+            };
+            if lacks_checkpoints(&self.peers[shard])
                 && let Some(former) = self.peers.iter().find(is_former)
             {
                 let former_holder = former.address.clone();

@@ -7,7 +7,9 @@ use outrigger_transport::{BufMut, Disconnect, Message, Pool};
 
 use super::log::ReplayCursor;
 use super::pulls::ShardPulls;
-use crate::wire::{CopyPlace, Described, MAX_BLOB, Progress, Pulled, Reply, RunInfo};
+use crate::wire::{
+    CopyPlace, Described, MAX_BLOB, MAX_STATE_BYTES, Progress, Pulled, Reply, RunInfo,
+};
 use crate::{Error, FailureKind};
 
 /// A session's view of one shard: the connection, the shard's checkpoints, and the pending request.
@@ -23,6 +25,8 @@ pub struct ShardPeer {
     pub incarnation: Option<u64>,
     /// The shard's folder, once it has answered a Check.
     pub folder: String,
+    /// The shards whose second copies this shard holds, once it has answered a Check.
+    pub held_shards: Vec<u32>,
     /// Identifies the shard's folder, once it has answered a Claim.
     pub storage_id: u64,
     /// The shard's checkpoints, as it last listed them.
@@ -128,11 +132,6 @@ impl ShardPeer {
         }
     }
 
-    /// Whether the shard said in its reply to Check that it holds a copy of this other shard.
-    pub fn holds_copy_of(&self, shard: usize) -> bool {
-        matches!(&self.reply, Some((Reply::Checked(checked), _)) if checked.held_shards.contains(&(shard as u32)))
-    }
-
     /// Decodes the head of a reply, and gives the buffers for its body.
     pub fn receive_head(
         &mut self,
@@ -157,7 +156,7 @@ impl ShardPeer {
         use ExpectedReply as Expected;
         let sent = self.pending.as_mut().filter(|pending| pending.is_sent);
         let allocate = |len: u64| pool.take(len as usize).map_err(io::Error::other);
-        let misfit = || Disconnect::Protocol("an answer that fits no question".into());
+        let misfit = || Disconnect::Protocol("a reply that fits no request".into());
         match (reply, sent.map(|pending| &mut pending.expects), body_len) {
             (Reply::Greeted(_), _, 0) if matches!(self.connection, ConnectionState::Greeting) => {
                 Ok(Vec::new())
@@ -177,7 +176,7 @@ impl ShardPeer {
                 Some(Expected::Job { .. }),
                 ..=MAX_BLOB,
             )
-            | (Reply::Pulled(Pulled { id: 0, .. }), Some(Expected::State), ..=MAX_BLOB) => {
+            | (Reply::Pulled(Pulled { id: 0, .. }), Some(Expected::State), ..=MAX_STATE_BYTES) => {
                 Ok(vec![allocate(body_len)?])
             }
             (Reply::Values(pull), _, _) => {

@@ -9,7 +9,7 @@ use super::peer::ConnectionState;
 use super::phase::StepState;
 use crate::client::step::{CheckedPush, Step};
 use crate::client::tensors::{self, Gradient, Selection};
-use crate::wire::{Close, MAX_BLOB, Push, Request};
+use crate::wire::{Close, MAX_STATE_BYTES, Push, Request};
 use crate::{Content, Error, StepKind};
 
 /// How far a push has come.
@@ -172,9 +172,9 @@ impl Session {
 
     /// What ends the step on each shard. Only the shard that keeps this rank's state gets the state.
     fn closing(&self, step: &Step, state: &[u8]) -> Result<Vec<(Close, Buf)>, Error> {
-        if state.len() as u64 > MAX_BLOB {
+        if state.len() as u64 > MAX_STATE_BYTES {
             return Err(Error::Invalid(format!(
-                "a trainer's state takes at most 64 MiB, not {} bytes",
+                "a trainer's state takes at most 16 GiB, not {} bytes",
                 state.len()
             )));
         }
