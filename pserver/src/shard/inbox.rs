@@ -85,6 +85,10 @@ impl Inbox {
         self.role != PeerRole::Trainer
     }
 
+    pub fn is_copy_owner(&self) -> bool {
+        self.role == PeerRole::CopyOwner
+    }
+
     pub fn is_watching_status(&self) -> bool {
         self.role == PeerRole::StatusObserver
     }

@@ -279,8 +279,12 @@ impl Shard {
 
     fn handle_connected(&mut self, id: ConnectionId, incarnation: u64) {
         self.inboxes.insert(id, Inbox::new(incarnation));
-        if let ShardState::Ended { failure, .. } = &self.state {
-            self.close_gently(id, failure.clone().map(Reply::Aborted));
+        match &self.state {
+            ShardState::Ended { failure: Some(failure), .. } => {
+                self.close_gently(id, Some(Reply::Aborted(failure.clone())));
+            }
+            ShardState::Ended { failure: None, .. } => self.close(id),
+            _ => {}
         }
     }
 
@@ -458,6 +462,10 @@ impl Shard {
             // If there is no memory for the status, the observer only sees its connection end.
             let _ = self.report(id);
             self.close_gently(id, None);
+        }
+        // A gentle close waits for the peer to hang up, which the owner of a held copy never does.
+        for id in self.connections_where(Inbox::is_copy_owner) {
+            self.close(id);
         }
         for id in self.connections_where(|_| true) {
             self.close_gently(id, failure.clone().map(Reply::Aborted));

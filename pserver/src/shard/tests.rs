@@ -386,3 +386,19 @@ fn a_checkpoint_is_skipped_only_if_every_rank_can_do_without_it() {
         assert_eq!((harness.shard.version(), harness.shard.writing()), (Some(4), written));
     }
 }
+
+#[test]
+fn a_shard_that_ends_does_not_wait_for_the_owner_of_a_held_copy_to_hang_up() {
+    let mut harness = Harness::opening();
+    harness.read_folder(true);
+    harness.connect(7);
+    harness.send(7, Request::Copy(wire::CopyRequest { shard: 1, storage_id: Some(1), kind: None }));
+    harness.shard.end(None);
+    harness.connect(8);
+    harness.take_messages();
+    let closed = harness.actions.iter().filter_map(|action| match action {
+        ShardAction::Close(id) => Some(id.0),
+        _ => None,
+    });
+    assert_eq!(Vec::from_iter(closed), [7, 8]);
+}
