@@ -258,6 +258,20 @@ BUGS = {
         Edit("storage/held.rs", "Ok(Some(HeldDone::Close(connection)))", "Ok(None)"),
         Edit("storage/held.rs", "ConnectionId(connection.0 + 1)", "connection"),
     ],
+    "an exit before the last upload": [
+        Edit(
+            "shard/uploads.rs",
+            "self.last_version.filter(|_| is_unstored && self.is_finished())",
+            "self.last_version.filter(|_| is_unstored && self.uploads.running.is_none())",
+        )
+    ],
+    "an upload that displaces a complete version before all shards have it": [
+        Edit(
+            "upload/writer.rs",
+            "let mut kept = uploaded.complete(*position);",
+            "let mut kept = Vec::from_iter(versions.keys().rev().take(1).copied());",
+        )
+    ],
     "no parity for shared row files": [
         Edit(
             "storage/parity_cover.rs",
@@ -315,7 +329,7 @@ def run_simulator_with(edits: list[Edit]) -> str | None:
         path = COPY / "pserver/src" / edit.file
         path.write_text(path.read_text().replace(edit.right, edit.wrong))
     command = ["cargo", "test", "-p", "outrigger-pserver", "--lib", "no_fault", "--", "--nocapture"]
-    environment = os.environ | {"SEEDS": "0..20000", "RUST_BACKTRACE": "0"}
+    environment = {"SEEDS": "0..20000", **os.environ, "RUST_BACKTRACE": "0"}
     run = subprocess.run(
         command, cwd=COPY, env=environment, capture_output=True, text=True, check=False
     )
