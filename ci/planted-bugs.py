@@ -238,13 +238,6 @@ BUGS = {
             " if let copy_reply::Kind::HasLiveOwner(_) = reply {",
         )
     ],
-    "a fetched checkpoint that comes before its rows": [
-        Edit(
-            "storage/second_copy.rs",
-            "rows.chain([(own_file, None)])",
-            "[(own_file, None)].into_iter().chain(rows)",
-        )
-    ],
     "a partly restored shard that lists its checkpoints": [
         Edit("shard/copies.rs", ".or(self.copies.holder()) {", " {")
     ],

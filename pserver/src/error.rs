@@ -78,7 +78,7 @@ pub enum Error {
     #[error("{0}")]
     Inconsistent(String),
     /// A file or a folder cannot be read or written.
-    #[error("cannot {action} {path:?}: {cause}; check the disk's space and permissions")]
+    #[error("cannot {action} {path:?}: {cause}; {}", disk_remedy(cause))]
     #[non_exhaustive]
     Disk {
         /// A verb, such as `write`.
@@ -243,5 +243,14 @@ impl Error {
     /// For `map_err`: the system would not do `action`.
     pub(crate) fn system(action: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| outrigger_transport::Error::System { action, cause }.into()
+    }
+}
+
+fn disk_remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::NotFound => {
+            "check the path, and start the pserver again if its folder was lost"
+        }
+        _ => "check the disk's space and permissions",
     }
 }

@@ -5,7 +5,6 @@ use std::fmt::Debug;
 
 use super::{Hyperparameters, Init, Job, Optimizer, Period, Shape, Table};
 
-const MAX_TRAINERS: u32 = 1 << 16;
 const MAX_WIDTH: u32 = 1 << 20;
 const MAX_DENSE_LEN: u64 = 1 << 40;
 /// A message quotes at most this many characters of a setting, which may be megabytes long.
@@ -13,12 +12,17 @@ const MAX_QUOTED_CHARS: usize = 200;
 
 impl Job {
     /// The limit on tables. A message's head must be able to describe one part for each table.
+    pub(crate) const MAX_TRAINERS: u32 = 1 << 16;
     pub(crate) const MAX_TABLES: usize = 1024;
 
     /// Checks every limit of the job and its tables. The error says which limit is broken.
     pub(crate) fn validate(&self) -> Result<(), String> {
-        if !(1..=MAX_TRAINERS).contains(&self.trainers) {
-            return Err(format!("a job has 1 to {MAX_TRAINERS} trainers, not {}", self.trainers));
+        if !(1..=Self::MAX_TRAINERS).contains(&self.trainers) {
+            return Err(format!(
+                "a job has 1 to {} trainers, not {}",
+                Self::MAX_TRAINERS,
+                self.trainers
+            ));
         }
         if self.checkpoint_period.steps() == 0 {
             return Err("the checkpoint period must be at least one step".into());

@@ -121,6 +121,11 @@ impl Shard {
             );
         }
         self.ranks = RankTable::new(identity.job.trainers, self.now);
+        for rank in mem::take(&mut self.early_goodbyes) {
+            if store.progress.is_last && rank < identity.job.trainers {
+                self.ranks[rank].said_goodbye = true;
+            }
+        }
         self.metrics.ranks = vec![Default::default(); identity.job.trainers as usize];
     }
 

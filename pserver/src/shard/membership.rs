@@ -292,6 +292,8 @@ impl Shard {
         if self.is_finished() && self.ranks.get(rank).is_some() {
             self.ranks[rank].said_goodbye = true;
             self.end_if_all_have_left();
+        } else if self.state.identity().is_none() && rank < Job::MAX_TRAINERS {
+            self.early_goodbyes.insert(rank);
         }
         Ok(Dispatch::Done)
     }

@@ -96,6 +96,8 @@ pub struct Shard {
     pause_end: Instant,
     /// The job's last version, once this process has seen it.
     last_version: Option<u64>,
+    /// The ranks that said goodbye while the shard had no job. It may yet fetch a finished one.
+    early_goodbyes: BTreeSet<u32>,
     inboxes: BTreeMap<ConnectionId, Inbox>,
     /// Has no ranks until the shard has a job.
     ranks: RankTable,
@@ -133,6 +135,7 @@ impl Shard {
             uploads: UploadState::default(),
             pause_end: now,
             last_version: None,
+            early_goodbyes: BTreeSet::new(),
             inboxes: BTreeMap::new(),
             ranks: RankTable::default(),
             deadlines: Deadlines::new(now),

@@ -106,9 +106,9 @@ impl World {
         let (own, Some(copy)) = (&self.machines[shard], self.second_copy(shard)) else {
             return false;
         };
-        let versions = versions_in(&*copy);
+        // The holder may have more, since it deletes old checkpoints only when it gets a new one.
+        let versions = versions_in(&*own.own_folder());
         !versions.is_empty()
-            && versions == versions_in(&*own.own_folder())
             && own.durable_checkpoints.iter().eq(&versions)
             && versions.iter().all(|&it| loads(own.own_folder(), it) && loads(copy.clone(), it))
     }

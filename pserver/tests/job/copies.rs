@@ -148,6 +148,23 @@ fn a_replacement_on_another_host_finds_its_copy_at_its_former_holder() {
 }
 
 #[test]
+fn a_goodbye_counts_although_it_came_before_the_finished_job_was_fetched() {
+    let (mut cluster, job) = (Cluster::start(2), Job::new(2, job(ADAM).tables));
+    std::thread::scope(|scope| {
+        for mut client in cluster.join(&job) {
+            scope.spawn(move || client.finish(Vec::new).unwrap());
+        }
+    });
+    lose_disk(&mut cluster, 1);
+    let start = std::time::Instant::now();
+    assert!(cluster.client(1).goodbye());
+    let mut client = cluster.client(0);
+    assert!(client.join(&job).unwrap().finished && client.goodbye());
+    assert_eq!(cluster.wait(1).unwrap(), Outcome::Finished);
+    assert!(start.elapsed() < cluster.options.reconnect_timeout, "it waited for rank 1");
+}
+
+#[test]
 fn a_holder_that_stays_away_ends_the_job_by_name_and_remedy() {
     let mut cluster = Cluster::with_timeout(2, Duration::from_secs(2));
     cluster.options.reconnect_timeout = Duration::from_secs(60);
