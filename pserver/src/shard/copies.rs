@@ -22,8 +22,8 @@ use crate::{Error, FailureKind, Severity};
 /// What a shard knows of its second copy, and of the copies that it holds.
 #[derive(Default)]
 pub struct CopyState {
-    /// The holder that the disk uses, or `None` for parity, with the rank that said so. The lowest
-    /// rank decides, since trainers may know a pserver by different names.
+    /// The holder that the disk uses, or `None` for parity, with the worker that said so. The lowest
+    /// worker decides, since trainers may know a pserver by different names.
     choice: Option<(u32, Option<Holder>)>,
     pub fetch: FetchState,
     /// The shard's holder under an earlier list of pservers, until the shard has fetched from it.
@@ -32,6 +32,8 @@ pub struct CopyState {
     locating: Vec<Holder>,
     /// Why the folder of a vacant shard cannot be loaded, if the folder is not just empty.
     pub damage: Option<Error>,
+    /// Whether a restore has begun since the folder was last read.
+    may_be_partly_restored: bool,
     pub stall: Option<Stall>,
     /// The indices of the shards whose copies this shard holds.
     pub held_shards: BTreeSet<u32>,
@@ -151,6 +153,11 @@ impl Shard {
                     );
                     return Err(Failure::new(Severity::Fatal, cause));
                 }
+                // The holder has lost its copy during the restore, so what has arrived must do.
+                Some(FoundCopy::Nothing) if mem::take(&mut self.copies.may_be_partly_restored) => {
+                    self.begin_opening(DiskTask::Open);
+                    return Ok(KnownJob::NotYet);
+                }
                 Some(FoundCopy::Nothing) => {}
                 None => {
                     if !self.copies.locating.contains(&holder) {
@@ -191,6 +198,7 @@ impl Shard {
         identity: Arc<ShardIdentity>,
     ) -> DispatchResult {
         self.uploads.is_fetching = matches!(source, Source::Store);
+        self.copies.may_be_partly_restored = true;
         self.begin_opening(match source {
             Source::Holder(holder) => DiskTask::Restore(holder, identity),
             Source::Store => DiskTask::RestoreFromStore(identity),
@@ -202,7 +210,7 @@ impl Shard {
     pub(super) fn choose_holder(
         &mut self,
         id: ConnectionId,
-        rank: u32,
+        worker: u32,
         place: Option<&CopyPlace>,
         own_index: u32,
     ) -> Result<(), Failure> {
@@ -211,13 +219,13 @@ impl Shard {
             None => None,
         };
         let earlier = &self.copies.choice;
-        if earlier.as_ref().is_some_and(|(lower_rank, _)| *lower_rank < rank) {
+        if earlier.as_ref().is_some_and(|(lower, _)| *lower < worker) {
             return Ok(());
         }
         if earlier.as_ref().is_none_or(|(_, earlier)| *earlier != holder) {
             self.actions.push_back(ShardAction::Disk(DiskTask::UseHolder(holder.clone())));
         }
-        self.copies.choice = Some((rank, holder));
+        self.copies.choice = Some((worker, holder));
         Ok(())
     }
 

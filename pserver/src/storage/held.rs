@@ -190,6 +190,15 @@ impl HeldCopy {
             self.catalog.reread(&on_disk)?;
             self.catalog.damaged().for_each(|(_, damage)| warn_of_damage(damage));
         }
+        // An owner may die before it names its own version 0. That version holds no training, so
+        // a damaged copy of it must not keep the shard from beginning anew.
+        let first = FileName::Checkpoint(0);
+        if wants_identity
+            && self.catalog.versions().into_iter().eq([0])
+            && !self.catalog.check(first, &first.to_string())?
+        {
+            self.catalog.remove(first)?;
+        }
         let is_intact = |&(version, _): &_| self.catalog.is_intact(FileName::Checkpoint(version));
         let checkpoints = self.catalog.entries().rev().filter(is_intact).map(|(version, entry)| {
             copy_listing::Checkpoint { version, row_files: entry.row_files.clone() }

@@ -11,6 +11,7 @@ use crate::store::{Allocator, Store};
 impl CheckpointFolder {
     pub(super) fn open(&mut self, allocator: &Allocator) -> Result<DiskDone, Error> {
         self.catalog.remove_other(names::TEMPORARY)?;
+        self.download = None;
         self.catalog.remove_other(names::INCOMING)?;
         // A process that was killed between a rename and its sync left a checkpoint that is not
         // durable yet. Make it durable before it is reported.

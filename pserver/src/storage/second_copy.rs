@@ -143,6 +143,10 @@ impl CheckpointFolder {
                 DiskDone::Unloadable(Error::NoIntactCheckpoint { cause, .. }) => cause,
                 loaded => return Ok(loaded),
             };
+            if has_none && lacking.iter().all(|&name| name == FileName::Checkpoint(0)) {
+                // The next search finds the copy empty, if version 0 is all that it had.
+                return Err(TaskError::Stalled(format!("{}: its copy is damaged", holder.address)));
+            }
             if self.catalog.damaged().all(|(name, _)| unrepaired.contains(&name)) {
                 let mut causes = vec![if has_none { "it is empty".into() } else { cause }];
                 causes.extend(lacking.iter().map(|name| {
@@ -257,6 +261,7 @@ impl CheckpointFolder {
         staged: &StagedCheckpoint,
     ) -> Result<(), TaskError> {
         let copy = self.compare_copy(holder, Some(staged.entry.identity.storage_id)).await?;
+        self.is_protection_due |= self.first_file_missing_from(&copy).is_some();
         for name in staged.entry.row_files.iter().map(FileName::from) {
             while !copy.has(name) && self.catalog.is_intact(name) {
                 match self.send_file(&copy, name, &name.to_string(), u64::MAX).await? {
@@ -277,6 +282,8 @@ impl CheckpointFolder {
     ) -> Result<bool, TaskError> {
         let storage_id = Some(staged.entry.identity.storage_id);
         let copy = RemoteCopy { holder, storage_id, listing: CopyListing::default() };
+        // The holder will delete what this folder has retired, so a power loss must not bring that back.
+        self.catalog.sync()?;
         let name = FileName::Checkpoint(staged.version);
         Ok(self.send_file(&copy, name, names::TEMPORARY, u64::MAX).await? == Sent::Whole)
     }
@@ -284,17 +291,21 @@ impl CheckpointFolder {
     /// Sends a part of what the holder lacks, newest checkpoint first. Says whether it lacked nothing.
     pub(super) async fn refill_copy(&mut self, holder: &Holder) -> Result<bool, TaskError> {
         let copy = self.compare_copy(holder, self.catalog.storage_id()).await?;
-        let loadable = self.catalog.entries().rev().filter(|&(it, _)| self.catalog.may_load(it));
-        let mut files = loadable.flat_map(|(version, entry)| {
-            entry.row_files.iter().map(FileName::from).chain([FileName::Checkpoint(version)])
-        });
-        let Some(name) = files.find(|&name| !copy.has(name)) else { return Ok(true) };
-        drop(files);
+        let Some(name) = self.first_file_missing_from(&copy) else { return Ok(true) };
         if self.send_file(&copy, name, &name.to_string(), CHUNKS_PER_REFILL).await? == Sent::Damaged
         {
             self.repair_from_parity()?;
         }
         Ok(false)
+    }
+
+    /// A file that this folder's checkpoints need and the holder lacks, of the newest such checkpoint.
+    fn first_file_missing_from(&self, copy: &RemoteCopy<'_>) -> Option<FileName> {
+        let loadable = self.catalog.entries().rev().filter(|&(it, _)| self.catalog.may_load(it));
+        let mut files = loadable.flat_map(|(version, entry)| {
+            entry.row_files.iter().map(FileName::from).chain([FileName::Checkpoint(version)])
+        });
+        files.find(|&name| !copy.has(name))
     }
 
     /// Sends up to `chunks` more chunks of the file `name`, which is stored here as `stored_as`.
