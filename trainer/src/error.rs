@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 
 use outrigger_pserver::Severity;
 
-use crate::option_names::{BATCH_SIZE, CHECKPOINT_URL, OUTPUT, SAVE_DIR, TRAINER_COUNT, USE_GPU};
+use crate::option_names::{
+    BATCH_SIZE, CHECKPOINT_URL, NUM_WORKERS, OUTPUT, SAVE_DIR, TRAINER_COUNT, USE_GPU,
+};
 
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -24,6 +26,32 @@ pub enum Error {
         /// What is wrong there, and what to do about it.
         problem: String,
     },
+    /// This host's processor rounds in another way than the job's.
+    #[error(
+        "{job} computes with {theirs}, and this host's processor with {ours}, which would change the model; \
+         run the trainers on processors of one kind, such as any x86-64 with AVX2"
+    )]
+    OtherArithmetic {
+        /// Where the job's settings were found.
+        job: String,
+        /// How the job rounds.
+        theirs: String,
+        /// How this host rounds.
+        ours: String,
+    },
+    /// The job's ranks cannot be shared among this many workers.
+    #[error("the job has {trainers} trainer(s), {}; set {NUM_WORKERS} to {trainers}{}",
+        if *has_own_data { "each with its own data" } else { "and no more workers can take part" },
+        if *has_own_data { "" } else { " or less" })]
+    WrongWorkers {
+        /// The job's ranks.
+        trainers: u32,
+        /// Whether each rank reads other files.
+        has_own_data: bool,
+    },
+    /// The caller asked the trainer to [stop](crate::Trainer::stop_when), and it has.
+    #[error("stopped at a checkpoint")]
+    Stopped,
     /// A file that the user named cannot be read.
     #[error("cannot read {}: {cause}; check the path and the file", OneLine(path.display()))]
     Unreadable {
@@ -161,6 +189,8 @@ impl Error {
         match self {
             Self::Input { .. }
             | Self::Unreadable { .. }
+            | Self::OtherArithmetic { .. }
+            | Self::WrongWorkers { .. }
             | Self::OtherJob { .. }
             | Self::OtherStoredJob { .. } => Severity::Usage,
             Self::Unwritable { cause, .. } if cause.kind() == io::ErrorKind::NotFound => {
@@ -177,7 +207,7 @@ impl Error {
             | Self::ConvolutionTooLarge { .. }
             | Self::NoCuda { .. }
             | Self::GpuMemory { .. } => Severity::Usage,
-            Self::DamagedCache { .. } | Self::Threads { .. } | Self::Gpu { .. } => {
+            Self::Stopped | Self::DamagedCache { .. } | Self::Threads { .. } | Self::Gpu { .. } => {
                 Severity::Transient
             }
             Self::Foreign { .. } | Self::NonFiniteScore { .. } => Severity::Fatal,

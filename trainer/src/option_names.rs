@@ -21,6 +21,7 @@ pub(crate) const LABEL: Setting = Setting("label");
 pub(crate) const LOAD_MISSING_PARAMETER_STRATEGY: Setting =
     Setting("load_missing_parameter_strategy");
 pub(crate) const NUM_PASSES: Setting = Setting("num_passes");
+pub(crate) const NUM_WORKERS: Setting = Setting("num_workers");
 pub(crate) const NUMERIC: Setting = Setting("numeric");
 pub(crate) const OUTPUT: Setting = Setting("output");
 pub(crate) const SAVE_DIR: Setting = Setting("save_dir");

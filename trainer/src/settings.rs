@@ -4,8 +4,10 @@
 //! through the rank's folder.
 
 use std::collections::HashMap;
+use std::num::NonZeroU32;
 use std::path::Path;
 
+use crate::cpu::arithmetic;
 use crate::data::Files;
 use crate::error::{Error, Result};
 use crate::folder::Folder;
@@ -18,6 +20,7 @@ pub(crate) const FILE_NAME: &str = "settings.json";
 /// The keys under which settings are stored, in folders and in checkpoints. They look like the
 /// command's flags, but are part of the stored format and must never change.
 pub(crate) mod keys {
+    pub const ARITHMETIC: &str = "arithmetic";
     pub const BATCH_SIZE: &str = "--batch_size";
     pub const CONFIG: &str = "--config";
     pub const ENCODING: &str = "--encoding";
@@ -73,6 +76,9 @@ impl Settings {
         ];
         let mut shared = Vec::from(pairs.map(|(key, value)| (key.to_owned(), value)));
         shared.extend(options.data.settings());
+        if options.gpus.is_none() {
+            shared.push((keys::ARITHMETIC.to_owned(), arithmetic::name()));
+        }
 
         // The ranks need not agree on GPUs, since hosts may have different ones.
         let mut stored = shared.clone();
@@ -96,6 +102,15 @@ impl Settings {
     /// Reads the settings that an earlier run stored in the rank's folder, if any.
     pub fn stored_in(folder: &Folder) -> Result<Option<Pairs>> {
         folder.read_json(FILE_NAME)
+    }
+
+    /// The number of ranks of the job that an earlier run stored in the folder, if any.
+    pub fn trainers_in(folder: &Folder) -> Result<Option<NonZeroU32>> {
+        let stored = Self::stored_in(folder)?.unwrap_or_default();
+        Ok(stored
+            .iter()
+            .find(|(key, _)| key == keys::TRAINERS)
+            .and_then(|(_, value)| value.parse().ok()))
     }
 
     fn record_path(&mut self, key: &str, path: &Path) {
@@ -124,14 +139,24 @@ impl Settings {
     fn compare(&self, ours: &Pairs, theirs: &[(String, String)], job: String) -> Result<()> {
         let theirs: HashMap<_, _> = theirs.iter().map(|(name, value)| (name, &**value)).collect();
         // A job of format 1 read Windows-1252 unasked, and can go on only if the user now names
-        // that encoding.
-        let is_compared = |name: &String| name != keys::ENCODING || theirs.contains_key(name);
+        // that encoding. Neither such a job nor one on GPUs names its arithmetic.
+        let is_compared = |name: &String| {
+            ![keys::ENCODING, keys::ARITHMETIC].contains(&name.as_str())
+                || theirs.contains_key(name)
+        };
         let theirs = |name| theirs.get(name).copied().unwrap_or("unset");
         let Some((name, value)) =
             ours.iter().find(|(name, value)| is_compared(name) && theirs(name) != value)
         else {
             return Ok(());
         };
+        if name == keys::ARITHMETIC {
+            return Err(Error::OtherArithmetic {
+                job,
+                theirs: theirs(name).to_owned(),
+                ours: value.clone(),
+            });
+        }
         Err(Error::OtherJob {
             job,
             setting: name.clone(),
@@ -155,4 +180,20 @@ fn describe_gpus(gpus: Option<&Gpus>) -> String {
 
 fn digest(content: &impl serde::Serialize) -> String {
     format!("with digest {:.32}", blake3::hash(to_json(content).as_bytes()).to_hex())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_that_rounds_otherwise_is_refused_unless_the_job_names_no_arithmetic() {
+        let arithmetic = |name: &str| vec![(keys::ARITHMETIC.to_owned(), name.to_owned())];
+        let shared = arithmetic("no fused multiply-add");
+        let ours =
+            Settings { passes: 1, batch_size: 1, shared, stored: Vec::new(), paths: Vec::new() };
+        let refusal = ours.check_published(&arithmetic("fused multiply-add")).unwrap_err();
+        assert!(matches!(refusal, Error::OtherArithmetic { .. }), "{refusal}");
+        ours.check_published(&[]).unwrap();
+    }
 }

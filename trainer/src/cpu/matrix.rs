@@ -1,14 +1,22 @@
 //! Matrix products through `gemm`, which picks its vector instructions at run time.
+//!
+//! The order of each sum depends only on the shapes, so all processors with AVX2 give the same bits.
+//! Left to itself, `gemm` would cut long sums by the size of the cache, and some sums by the width
+//! of the vectors. This module cuts the former, and computes the latter itself.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::thread_pool::{MIN_PARALLEL_COST, ThreadPool};
+use super::thread_pool::{MIN_PARALLEL_COST, ThreadPool, with_widest_simd};
 
 /// The fewest rows or columns in a piece of a parallel product. Each piece packs one factor anew,
 /// which a narrower piece would not repay.
 const MIN_PIECE: usize = 128;
 const MAX_PIECES: usize = 16;
+/// `gemm` adds up to this many terms one after the other, whatever the processor's caches.
+const MAX_DEPTH: usize = 512;
+/// `gemm` computes a target of up to this many values by dot products, if the factors allow that.
+const MAX_DOT_PRODUCTS: usize = 256;
 
 /// One dimension of a matrix: its length, and the distance in values between neighbours along it.
 #[derive(Clone, Copy)]
@@ -97,21 +105,58 @@ impl<'a> MatrixMut<'a> {
     }
 
     /// Computes `left × right` on this thread.
-    #[allow(unsafe_code)]
-    pub fn multiply(self, left: Matrix<'_>, right: Matrix<'_>) {
+    pub fn multiply(mut self, left: Matrix<'_>, right: Matrix<'_>) {
         assert_eq!(
             [self.axes[0].len, left.axes[1].len, self.axes[1].len],
             [left.axes[0].len, right.axes[0].len, right.axes[1].len]
         );
         // The kernels are fastest on a column-major target, so a row-major one is computed as its
         // transpose, `rightᵀ × leftᵀ`.
-        let [rows, columns] = self.axes;
-        let (rows, columns, left, right) = if columns.stride < rows.stride {
-            (columns, rows, right.transposed(), left.transposed())
+        let (left, right) = if self.axes[1].stride < self.axes[0].stride {
+            self.axes.reverse();
+            (right.transposed(), left.transposed())
         } else {
-            (rows, columns, left, right)
+            (left, right)
         };
-        let depth = left.axes[1];
+        let ([rows, columns], depth) = (self.axes.map(|axis| axis.len), left.axes[1].len);
+        let has_contiguous_terms = left.axes[1].stride == 1 && right.axes[0].stride == 1;
+        if has_contiguous_terms && (rows * columns <= MAX_DOT_PRODUCTS || rows.min(columns) == 1) {
+            return self.multiply_by_dot_products(left, right);
+        }
+        for terms in runs_of_terms(depth) {
+            self.call_gemm(left.part(1, terms.clone()), right.part(0, terms));
+            self.adds = true;
+        }
+    }
+
+    /// The shapes must agree, and the terms of each sum must lie side by side in both factors.
+    #[allow(unsafe_code)]
+    fn multiply_by_dot_products(self, left: Matrix<'_>, right: Matrix<'_>) {
+        let ([rows, columns], depth) = (self.axes, left.axes[1].len);
+        with_widest_simd(
+            #[inline(always)]
+            || {
+                for column in 0..columns.len {
+                    let right = &right.values[column * right.axes[1].stride..][..depth];
+                    for row in 0..rows.len {
+                        let sum =
+                            dot_in_lanes(&left.values[row * left.axes[0].stride..][..depth], right);
+                        // SAFETY: the row and the column are within the target, whose values are
+                        // borrowed uniquely.
+                        let target = unsafe {
+                            &mut *self.start.add(row * rows.stride + column * columns.stride)
+                        };
+                        *target = if self.adds { *target + sum } else { sum };
+                    }
+                }
+            },
+        );
+    }
+
+    /// The shapes must agree.
+    #[allow(unsafe_code)]
+    fn call_gemm(&mut self, left: Matrix<'_>, right: Matrix<'_>) {
+        let ([rows, columns], depth) = (self.axes, left.axes[1]);
         let gemm = gemm_f32::gemm::f32::get_gemm_fn();
         // SAFETY: the shapes agree, and the shape and strides of each operand stay inside the memory
         // that it borrows. The target's values are borrowed uniquely, so neither factor holds them.
@@ -153,6 +198,27 @@ impl<'a> MatrixMut<'a> {
             _ => piece.multiply(left, right.part(1, range)),
         });
     }
+}
+
+/// Cuts a sum of `depth` terms into runs of about equal length, which are added up one by one.
+fn runs_of_terms(depth: usize) -> impl Iterator<Item = Range<usize>> {
+    let len = depth.div_ceil(depth.div_ceil(MAX_DEPTH));
+    (0..depth).step_by(len).map(move |first| first..depth.min(first + len))
+}
+
+/// A dot product as 16 interleaved sums, however many of them fit a vector.
+#[inline(always)]
+fn dot_in_lanes(left: &[f32], right: &[f32]) -> f32 {
+    let ((left, left_rest), (right, right_rest)) =
+        (left.as_chunks::<16>(), right.as_chunks::<16>());
+    let mut lanes = [0.0f32; 16];
+    for (left, right) in left.iter().zip(right) {
+        lanes = std::array::from_fn(|lane| left[lane].mul_add(right[lane], lanes[lane]));
+    }
+    let eight: [f32; 8] = std::array::from_fn(|lane| lanes[lane] + lanes[lane + 8]);
+    let four: [f32; 4] = std::array::from_fn(|lane| eight[lane] + eight[lane + 4]);
+    let sum = (four[0] + four[2]) + (four[1] + four[3]);
+    left_rest.iter().zip(right_rest).fold(sum, |sum, (left, right)| left.mul_add(*right, sum))
 }
 
 /// Transposes `source`, which has `rows` rows: calls `put` with each value and its slot in

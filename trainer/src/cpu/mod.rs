@@ -5,6 +5,7 @@
 
 mod accumulator;
 mod activation;
+pub(crate) mod arithmetic;
 mod buffer;
 mod combine;
 mod conv;
