@@ -52,7 +52,7 @@ BUGS = {
             "ReplayCursor::at(version)",
             "ReplayCursor::at(version.saturating_sub(1).max(self.log.first()))",
         ),
-        Edit("shard/steps.rs", "push.step < store.version() || ", ""),
+        Edit("shard/steps.rs", ".filter(|_| push.step >= store.version())", ""),
     ],
     "sums in arrival order": [
         Edit("store/step.rs", "pub state: Buf,", "pub state: Buf, pub at: Option<Instant>,"),
@@ -205,6 +205,27 @@ BUGS = {
             "client/session/log.rs",
             "self.last_common_checkpoint.min(two_periods_ago)",
             "two_periods_ago",
+        )
+    ],
+    "a worker that keeps its later ranks' pushes when it connects again": [
+        Edit(
+            "shard/membership.rs",
+            "            slot.take_push();",
+            "            if rank == ranks.start { slot.take_push(); }",
+        )
+    ],
+    "an extra checkpoint that only one rank has agreed to": [
+        Edit(
+            "shard/steps.rs",
+            "all(|(_, slot)| slot.close.agrees_to_checkpoint)",
+            "any(|(_, slot)| slot.close.agrees_to_checkpoint)",
+        )
+    ],
+    "an extra checkpoint that a restarted rank leaves out": [
+        Edit(
+            "client/session/checkpoints.rs",
+            "peer.checkpoints.contains(&(step + 1))",
+            "peer.checkpoints.contains(&u64::MAX)",
         )
     ],
     "a checkpoint that counts before it has a second copy": [

@@ -7,10 +7,12 @@ use clap::Args;
 use outrigger_cluster::config::{BoundPserver, Ports, PserverConfig};
 use outrigger_cluster::{Failure, events};
 use outrigger_pserver::Outcome;
+use outrigger_pserver::status::{Monitor, Presence, ShardStatus};
+use signal_hook::consts::SIGTERM;
 
 use crate::output::Output;
 use crate::{exit, flags};
-use outrigger_cluster::signals::Interrupt;
+use outrigger_cluster::signals::{self, Interrupt};
 
 // The flags of `outrigger pserver`.
 #[derive(Args)]
@@ -58,14 +60,28 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     exit::on_hung_disk(config.listener.connection.reconnect_timeout, output)?;
     let BoundPserver { mut pserver, addresses } = config.bind()?;
     let stopper = pserver.stopper();
-    let interrupt = Interrupt::catch(move || stopper.stop())?;
+    let mut shards = Vec::new();
     if let Some(supervisor) = events::reporter() {
-        supervisor.watch_shards(pserver.monitors());
+        shards = pserver.monitors();
+        supervisor.watch_shards(shards.clone());
     }
+    let interrupt = Interrupt::catch_with(move |signal| {
+        // Under a supervisor the trainers get SIGTERM too, and need the shards for their checkpoint.
+        // None of them leaves before every shard has written that.
+        if signal == SIGTERM && !shards.is_empty() {
+            signals::wait_within_grace(|| !shards.iter().all(has_all_ranks));
+        }
+        stopper.stop();
+    })?;
     addresses.iter().copied().for_each(events::announce);
     if pserver.run()? == Outcome::Stopped {
         return interrupt.check();
     }
     tracing::info!("the job has finished");
     output.json(&serde_json::json!({"finished": true, "addresses": addresses}))
+}
+
+fn has_all_ranks(shard: &Monitor<ShardStatus>) -> bool {
+    let ranks = &shard.latest().ranks;
+    !ranks.is_empty() && ranks.iter().all(|rank| rank.presence == Presence::Connected)
 }

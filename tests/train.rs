@@ -74,6 +74,7 @@ fn a_job_stopped_by_a_signal_goes_on_to_the_same_bits() {
     let resumed = run(&mut train(&stopped, FLAGS));
     assert!(resumed.json()["test"]["auc"].is_null());
     assert!(!resumed.log.iter().any(|line| line.contains("step=1 ")), "it began again from zero");
+    assert!(ending.log.iter().any(|line| line.contains("a checkpoint of the last step")));
     assert!(model(&stopped) == model(&undisturbed));
 }
 

@@ -1,15 +1,22 @@
 //! Turns the signals that end a process into a clean stop. After the first one, SIGINT or
-//! SIGTERM ends the process at once.
+//! SIGTERM ends the process at once. A supervised process ignores a second SIGTERM, since a scheduler
+//! may signal both it and its supervisor.
 
 use std::ffi::c_int;
 use std::fs;
 use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use crate::failure::Failure;
-use crate::threads;
+use crate::{events, threads};
+
+/// How long a job may take after SIGTERM to write a checkpoint. Schedulers usually allow 30 s.
+pub const GRACE: Duration = Duration::from_secs(22);
+const GRACE_POLL_PERIOD: Duration = Duration::from_millis(20);
 
 /// Records whether a signal has asked the process to stop.
 pub struct Interrupt(Arc<OnceLock<c_int>>);
@@ -33,11 +40,16 @@ impl Interrupt {
             let mut signals = signals.forever();
             if let Some(first) = signals.next() {
                 caught.get_or_init(|| first);
-                stop(first);
+                // `stop` may take long, and a second signal must not wait for it.
+                threads::spawn("stop", move || stop(first))
+                    .unwrap_or_else(|_| signal_hook::low_level::exit(128 + first));
             }
             // Other signals are ignored from here on, since one may arrive twice: from a scheduler or
             // a shell, and from the parent.
-            if let Some(second) = signals.find(|signal| [SIGINT, SIGTERM].contains(signal)) {
+            let ends_process = |&signal: &c_int| {
+                signal == SIGINT || (signal == SIGTERM && events::reporter().is_none())
+            };
+            if let Some(second) = signals.find(ends_process) {
                 signal_hook::low_level::exit(128 + second);
             }
         };
@@ -51,6 +63,14 @@ impl Interrupt {
             Some(&signal) => Err(Failure::signal(signal)),
             None => Ok(()),
         }
+    }
+}
+
+/// Waits until `is_over` holds, or for [`GRACE`].
+pub fn wait_within_grace(is_over: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_over() && start.elapsed() < GRACE {
+        thread::sleep(GRACE_POLL_PERIOD);
     }
 }
 

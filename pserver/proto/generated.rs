@@ -486,8 +486,8 @@ pub mod request {
         List(super::List),
         #[prost(message, tag = "8")]
         Scan(super::Scan),
-        #[prost(uint32, tag = "9")]
-        GoodbyeFromRank(u32),
+        #[prost(message, tag = "9")]
+        Goodbye(super::Worker),
         #[prost(message, tag = "10")]
         Abort(super::Failure),
         /// Asks for a Farewell, and does not count as a goodbye.
@@ -573,11 +573,20 @@ pub struct Described {
     #[prost(bool, tag = "1")]
     pub is_vacant: bool,
 }
-/// Asks for a rank or, as a Check, only whether the shard would give it. Body: the Job.
+/// Which of a job's trainer processes this is. The workers have equal runs of the ranks, in order.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Worker {
+    #[prost(uint32, tag = "1")]
+    pub index: u32,
+    /// 0 stands for as many workers as the job has ranks.
+    #[prost(uint32, tag = "2")]
+    pub count: u32,
+}
+/// Asks for a worker's ranks or, as a Check, only whether the shard would give them. Body: the Job.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Claim {
-    #[prost(uint32, tag = "1")]
-    pub rank: u32,
+    #[prost(message, optional, tag = "1")]
+    pub worker: ::core::option::Option<Worker>,
     #[prost(fixed64, tag = "2")]
     pub session_id: u64,
     #[prost(message, optional, tag = "3")]
@@ -631,12 +640,12 @@ pub struct Listed {
     #[prost(message, optional, tag = "3")]
     pub run: ::core::option::Option<RunInfo>,
 }
-/// Opens each connection of a trainer that has claimed its rank.
+/// Opens each connection of a trainer that has claimed its ranks.
 /// The trainer holds the pushes of the steps from `first` up to, but not including, `step`.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Hello {
-    #[prost(uint32, tag = "1")]
-    pub rank: u32,
+    #[prost(message, optional, tag = "1")]
+    pub worker: ::core::option::Option<Worker>,
     #[prost(fixed64, tag = "2")]
     pub session_id: u64,
     #[prost(fixed64, tag = "3")]
@@ -679,7 +688,7 @@ pub struct PartHeader {
     #[prost(enumeration = "Content", tag = "4")]
     pub content: i32,
 }
-/// One message of a rank's push.
+/// One message of a rank's push. A worker sends its ranks' pushes one after the other, in rank order.
 /// Body: the keys and values of each part, then those of each write of values, and last the state or
 /// the chunk.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -776,6 +785,12 @@ pub struct Close {
     /// Some shard is still uploading. If any rank says so, this step's checkpoint is not uploaded.
     #[prost(bool, tag = "6")]
     pub skip_upload: bool,
+    /// Asks all ranks for an extra checkpoint after the next step.
+    #[prost(bool, tag = "7")]
+    pub requests_checkpoint: bool,
+    /// The push has the rank's state, for an extra checkpoint. That is written if all ranks say so.
+    #[prost(bool, tag = "8")]
+    pub agrees_to_checkpoint: bool,
 }
 /// Body: the keys of each part. The parts of sparse tables come first.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -784,8 +799,9 @@ pub struct Pull {
     pub version: u64,
     #[prost(message, repeated, tag = "2")]
     pub parts: ::prost::alloc::vec::Vec<PartHeader>,
-    #[prost(bool, tag = "3")]
-    pub wants_state: bool,
+    /// Asks for this rank's state too.
+    #[prost(uint32, optional, tag = "3")]
+    pub state_of: ::core::option::Option<u32>,
     /// The replies repeat this number.
     #[prost(uint64, tag = "4")]
     pub id: u64,
@@ -800,7 +816,7 @@ pub struct PullId {
 }
 /// The last reply to a pull. Body: the values that no earlier reply has brought. Then, for each entry
 /// of `changed_rows`, that many u32 positions among the part's keys, and the rows that replace those
-/// sent earlier. Last comes the rank's state, if that was asked for.
+/// sent earlier. Last comes a rank's state, if that was asked for.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Pulled {
     #[prost(uint64, tag = "1")]
@@ -822,6 +838,9 @@ pub struct Pulled {
     /// A checkpoint of this version, or of an earlier one, has yet to reach the object store.
     #[prost(bool, tag = "7")]
     pub is_uploading: bool,
+    /// Some rank set `requests_checkpoint` in the step before this version.
+    #[prost(bool, tag = "8")]
+    pub is_checkpoint_requested: bool,
 }
 /// Asks for up to `limit` rows of a sparse table, with keys above `after`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]

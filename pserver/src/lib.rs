@@ -73,6 +73,7 @@ pub use echo::echo;
 pub use error::{Error, FailureKind, Origin};
 pub use job::{Decay, Hyperparameters, Init, Job, Optimizer, Period, Schedule, Shape, Table};
 pub use outrigger_transport::{Buf, BufMut, Pool, Setting, Severity};
+pub use placement::ranks_of_worker;
 pub use server::{Outcome, Pserver, Stopper};
 pub use status::client::Stats;
 pub use step::{Content, StepKind};

@@ -1,9 +1,11 @@
-//! Which shard holds which values. Checkpoints depend on these functions, so they never change.
+//! Which shard holds which values, and which worker computes which ranks.
+//! Checkpoints depend on the functions for shards, so those never change.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::ops::Range;
 
-use crate::wire::ShardPosition;
+use crate::wire::{ShardPosition, Worker};
 
 /// The numbers of a job's shards. The first `dense` shards hold the dense tables, and the `sparse`
 /// shards after them hold the sparse tables. If `sparse` is 0, every shard holds both kinds.
@@ -48,6 +50,25 @@ impl ShardPosition {
     }
 }
 
+impl Worker {
+    /// This worker's part of a job's ranks. It is empty if there is no such worker, or if the job has
+    /// more workers than ranks.
+    pub fn ranks(self, trainers: u32) -> Range<u32> {
+        let count = if self.count == 0 { trainers } else { self.count };
+        if self.index >= count || count > trainers {
+            return 0..0;
+        }
+        let bound = |index: u32| (u64::from(index) * u64::from(trainers) / u64::from(count)) as u32;
+        bound(self.index)..bound(self.index + 1)
+    }
+}
+
+/// The ranks that one of a job's `workers` computes, if the job has `trainers` ranks. There are none if
+/// `worker` is not below `workers`, or if `workers` is above `trainers`.
+pub fn ranks_of_worker(worker: u32, workers: NonZeroU32, trainers: u32) -> Range<u32> {
+    Worker { index: worker, count: workers.get() }.ranks(trainers)
+}
+
 impl fmt::Display for ShardPosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "shard {} of {}", self.index, self.dense_shards)?;
@@ -85,6 +106,14 @@ mod tests {
             assert_eq!(counts[..2], [0, 0]);
             assert!(counts[2..].iter().all(|count| (23_750..26_250).contains(count)), "{counts:?}");
         }
+    }
+
+    #[test]
+    fn workers_tile_the_ranks() {
+        let ranks = |count| [0, 1, 2, 3].map(|index| Worker { index, count }.ranks(8));
+        assert_eq!(ranks(3), [0..2, 2..5, 5..8, 0..0]);
+        assert_eq!(ranks(0), [0..1, 1..2, 2..3, 3..4]);
+        assert!(ranks(9).iter().all(Range::is_empty));
     }
 
     #[test]

@@ -56,8 +56,9 @@ impl Settings {
         }
         let connection = self.connection()?;
         Ok(RankConfig {
-            rank: self.rank,
-            trainers: self.world_size,
+            worker: self.rank,
+            workers: self.world_size,
+            trainers: Some(self.world_size),
             pservers: Pservers {
                 entries: self.pservers.clone(),
                 port: self.port,

@@ -13,7 +13,7 @@ use crate::{pserver, train};
 /// The flags that are not forwarded: their values differ from child to child, or travel in the
 /// children's environment.
 const REPLACED: [&str; 7] =
-    ["save_dir", "port", "pservers", "num_trainers", "trainer_id", "metrics_port", "token_file"];
+    ["save_dir", "port", "pservers", "num_workers", "trainer_id", "metrics_port", "token_file"];
 
 /// All that goes into the children's command lines.
 pub struct ChildCommands<'a> {
@@ -28,10 +28,9 @@ impl ChildCommands<'_> {
     pub fn arguments(&self, process: Process, pservers: &[String]) -> Vec<OsString> {
         let mut arguments = match process {
             Process::Pserver(index) => self.pserver(index),
-            Process::Trainer(rank) => self.trainer(rank, pservers),
+            Process::Trainer(worker) => self.trainer(worker, pservers),
             Process::BenchServer(_) => unreachable!("a job has no bench server"),
         };
-        arguments.push(flag("num_trainers", self.plan.trainers));
         let listener = &self.config.listener;
         if listener.host.is_none() && listener.nics.is_none() {
             arguments.extend(self.plan.listen_address(process).map(|host| flag("host", host)));
@@ -50,10 +49,11 @@ impl ChildCommands<'_> {
         arguments
     }
 
-    fn trainer(&self, rank: usize, pservers: &[String]) -> Vec<OsString> {
+    fn trainer(&self, worker: usize, pservers: &[String]) -> Vec<OsString> {
         let mut arguments = vec![
             "train".into(),
-            flag("trainer_id", rank),
+            flag("trainer_id", worker),
+            flag("num_workers", self.plan.trainers),
             flag("pservers", pservers.join(",")),
             path_flag("save_dir", &self.config.save_dir),
         ];

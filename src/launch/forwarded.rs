@@ -91,7 +91,10 @@ impl Args for ForwardedArgs {
             let help = match flag.get_id().as_str() {
                 "pservers" => "The job's pservers [default: on the hosts that the job has]",
                 "num_trainers" => {
-                    "How many trainers the job has [default: one for each node, or for each slot of --hostfile]"
+                    "How many ranks share the data, which decides the model [default: a resumed job's, or one for each worker]"
+                }
+                "num_workers" => {
+                    "How many trainer processes compute the ranks [default: --num_trainers, or one for each node or slot of --hostfile]"
                 }
                 "trainer_id" => "The same as --node_rank, in a job with a trainer on each node",
                 "port" => "The first port on each host [default: 7164; on one node, free ones]",

@@ -49,17 +49,17 @@ pub struct Flags {
 impl Flags {
     fn config(&self) -> Result<LaunchConfig, Failure> {
         let forwarded = &self.forwarded;
-        let trainers =
-            forwarded.given::<NonZeroU32>("num_trainers").map(|count| count.get() as usize);
-        if trainers.is_some_and(|count| count > MAX_COUNT) {
+        let [trainers, workers] = ["num_trainers", "num_workers"]
+            .map(|flag| forwarded.given::<NonZeroU32>(flag).map(|count| count.get() as usize));
+        if trainers.max(workers).is_some_and(|count| count > MAX_COUNT) {
             return Err(Failure::usage(format_args!(
-                "a job has at most {MAX_COUNT} trainers; check --num_trainers"
+                "a job has at most {MAX_COUNT} trainers; check --num_trainers and --num_workers"
             )));
         }
         Ok(LaunchConfig {
             save_dir: forwarded.given("save_dir").expect("train requires it"),
             num_pservers: self.num_pservers,
-            num_trainers: trainers.and_then(NonZeroUsize::new),
+            num_workers: workers.or(trainers).and_then(NonZeroUsize::new),
             pservers: forwarded.listed_pservers()?,
             shards_per_pserver: forwarded.pservers.config().ports.count(),
             hostfile: self.hostfile.clone(),

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod progress;
+mod stopping;
 
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
@@ -15,12 +16,13 @@ use outrigger_trainer::{
     History, MissingParameter, ObjectStore, Options, Prepared, Progress, Recovery, Trainer,
     TrainingEvent, TrainingReport,
 };
+use signal_hook::consts::SIGTERM;
 
 use crate::exit;
 use crate::flags::{self, DataFlags, ListenerFlags, PserverListFlags};
 use crate::output::Output;
-use outrigger_cluster::signals::Interrupt;
 use progress::{ProgressMeter, figures};
+use stopping::Stopping;
 
 // The flags of `outrigger train`.
 #[derive(Args)]
@@ -99,10 +101,13 @@ enum Strategy {
 struct ClusterFlags {
     #[command(flatten)]
     pservers: PserverListFlags,
-    /// How many trainers the job has
-    #[arg(long, value_name = "N", default_value = "1")]
-    num_trainers: NonZeroU32,
-    /// Which of them this is, from 0
+    /// How many ranks share the data, which decides the model [default: 1; with --num_workers, a resumed job's or one for each worker]
+    #[arg(long, value_name = "N")]
+    num_trainers: Option<NonZeroU32>,
+    /// How many trainer processes compute the ranks, which does not change the model [default: one for each rank]
+    #[arg(long, value_name = "N")]
+    num_workers: Option<NonZeroU32>,
+    /// Which of those processes this is, from 0
     #[arg(long, value_name = "N", default_value = "0")]
     trainer_id: u32,
     /// Steps between checkpoints [default: 8 to 400, and more while the last one is recent]
@@ -120,14 +125,26 @@ struct ClusterFlags {
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let config = flags.rank_config();
-    exit_on_signals(output.is_json())?;
+    let stopping = Stopping::on_signals(output.is_json())?;
     exit::on_hung_disk(config.listener.connection.reconnect_timeout, output)?;
     let network = config.network()?;
     let metrics = config.listener.serve_metrics(flags.metrics.metrics_port, &network)?;
     let options = flags.trainer_options(&config)?;
-    let report = prepare_and_train(&config, &network, &options, flags.log_period, metrics)?;
+    let report = prepare_and_train(
+        &config,
+        &network,
+        &options,
+        Observers { log_period: flags.log_period, metrics, stopping },
+    )?;
     output.json(&report)?;
     output.text(summary(&report, &options))
+}
+
+/// What watches a trainer while it runs.
+struct Observers {
+    log_period: NonZeroU64,
+    metrics: Metrics,
+    stopping: Stopping,
 }
 
 /// Reads the data and trains, or returns the stored report if the job has already finished.
@@ -135,8 +152,7 @@ fn prepare_and_train(
     config: &RankConfig,
     network: &outrigger_transport::Options,
     options: &Options,
-    log_period: NonZeroU64,
-    metrics: Metrics,
+    observers: Observers,
 ) -> Result<TrainingReport, Failure> {
     // Dial before the data is read, which may take longer than pservers wait for a first trainer.
     let mut client = if config.embeds_pserver() { None } else { Some(config.connect(network)?) };
@@ -152,47 +168,40 @@ fn prepare_and_train(
                     "this trainer had finished, but a shard lacks the last step; joining again"
                 );
                 Trainer::forget_result(options)?;
-                return prepare_and_train(config, network, options, log_period, metrics);
+                return prepare_and_train(config, network, options, observers);
             }
             tracing::info!("this job has already finished");
             Ok(report)
         }
-        (Prepared::Ready(trainer), Some(client)) => {
-            train(*trainer, client, options, log_period, &metrics)
-        }
+        (Prepared::Ready(trainer), Some(client)) => train(*trainer, client, options, observers),
         (Prepared::Ready(trainer), None) => {
             let mut embedded = config.embed(&options.save_dir, network, || false)?;
-            metrics.add_pserver(&mut embedded.pserver);
+            observers.metrics.add_pserver(&mut embedded.pserver);
             let options = options.clone();
-            embedded.run_with(move |client| train(*trainer, client, &options, log_period, &metrics))
+            embedded.run_with(move |client| train(*trainer, client, &options, observers))
         }
     }
 }
 
-/// Makes a signal end the process at once. A trainer needs no cleanup, since it can resume after
-/// dying at any point.
-fn exit_on_signals(is_json: bool) -> Result<(), Failure> {
-    Interrupt::catch_with(move |signal| {
-        exit::now(&Failure::signal(signal).with_remedy("run the same command to carry on"), is_json)
-    })?;
-    Ok(())
-}
-
 fn train(
-    trainer: Trainer,
+    mut trainer: Trainer,
     mut client: Client,
     options: &Options,
-    log_period: NonZeroU64,
-    metrics: &Metrics,
+    Observers { log_period, metrics, stopping }: Observers,
 ) -> Result<TrainingReport, Failure> {
     let mut meter = ProgressMeter::new(trainer.steps(), log_period);
-    let mut history = (options.rank == 0).then(|| History::new(options, trainer.steps()));
+    let mut history = (options.worker == 0).then(|| History::new(options, trainer.steps()));
     let mut trainer_metrics = metrics.add_trainer(&client, trainer.steps());
+    trainer.stop_when(stopping.request());
+    let monitor = client.monitor();
     let observe = |event| {
         if let Some(trainer_metrics) = &mut trainer_metrics {
             record_metrics(trainer_metrics, event);
         }
         match event {
+            TrainingEvent::Began | TrainingEvent::Recovered { .. } => {
+                stopping.note_joined(&monitor)
+            }
             TrainingEvent::Step(progress) => {
                 if let Some(supervisor) = events::reporter() {
                     supervisor.step(progress.step, progress.damaged_frames);
@@ -208,7 +217,13 @@ fn train(
             history.record(event);
         }
     };
-    Ok(trainer.run(&mut client, observe)?)
+    trainer.run(&mut client, observe).map_err(|error| match error {
+        outrigger_trainer::Error::Stopped => {
+            tracing::info!("every shard has a checkpoint of the last step that was taken");
+            stopping::failure(SIGTERM)
+        }
+        other => other.into(),
+    })
 }
 
 fn record_metrics(recorder: &mut TrainerMetrics, event: TrainingEvent) {
@@ -231,10 +246,15 @@ fn record_metrics(recorder: &mut TrainerMetrics, event: TrainingEvent) {
 
 impl Flags {
     fn rank_config(&self) -> RankConfig {
+        let ClusterFlags { num_trainers, num_workers, .. } = self.cluster;
+        let pservers = self.cluster.pservers.config();
+        // A trainer that was given neither number must not take all ranks of a running job.
+        let takes_trainers_from_job = num_workers.is_some() || pservers.entries.is_empty();
         RankConfig {
-            rank: self.cluster.trainer_id,
-            trainers: self.cluster.num_trainers,
-            pservers: self.cluster.pservers.config(),
+            worker: self.cluster.trainer_id,
+            workers: num_workers.or(num_trainers).unwrap_or(NonZeroU32::MIN),
+            trainers: num_trainers.or((!takes_trainers_from_job).then_some(NonZeroU32::MIN)),
+            pservers,
             single_host_job: None,
             replay_memory: self.cluster.replay_memory.unwrap_or_else(|| default_replay_memory(1)),
             io_threads: self.cluster.io_threads,
@@ -256,8 +276,10 @@ impl Flags {
                 url,
                 timeout: config.listener.connection.reconnect_timeout,
             }),
-            rank: config.rank,
-            trainers: config.trainers,
+            worker: config.worker,
+            workers: config.workers,
+            trainers: config.trainers.unwrap_or(config.workers),
+            takes_trainers_from_job: config.trainers.is_none(),
             seed: self.seed,
             init_model: self.init_model_path.clone(),
             missing_parameter: match self.load_missing_parameter_strategy {
@@ -287,7 +309,7 @@ fn summary(report: &TrainingReport, options: &Options) -> String {
     if test.samples > 0 {
         lines.push(format!("On {} test samples: {}.", test.samples, figures(test)));
     }
-    if options.rank == 0 {
+    if options.worker == 0 {
         let (model, page) = (options.model_path(), options.save_dir.join(History::PAGE_NAME));
         lines.push(format!("The model is in {model:?}, and its learning curves are in {page:?}."));
     }

@@ -14,9 +14,8 @@ use tempfile::TempDir;
 use crate::watched::{self, Ending, eventually};
 
 pub const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/logistic.toml");
-/// The step at which a [`Node`] stops reading its log, as a text and a JSON line show it. The step
-/// is past the second checkpoint.
-const HELD_AT: [&str; 2] = ["step=120 ", "\"step\":120,"];
+/// The step at which a [`Node`] usually stops reading its log. The step is past the second checkpoint.
+const HELD_AT: u64 = 120;
 
 /// The model of two trainers that nothing has disturbed.
 pub static UNDISTURBED: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -96,13 +95,17 @@ impl Job {
     }
 
     pub fn start(&self, line: &str) -> Node {
+        self.spawn(HELD_AT, line)
+    }
+
+    fn spawn(&self, held_at: u64, line: &str) -> Node {
         let mut process = self.command(line).spawn().unwrap();
         let lines = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
         let (log, (hold, released)) = (Arc::new(Mutex::new(Vec::new())), mpsc::channel());
         let shared = log.clone();
         let reader = thread::spawn(move || {
             for line in lines {
-                let is_held = is_hold_line(&line);
+                let is_held = shows_step(&line, held_at);
                 shared.lock().unwrap().push(line);
                 if is_held {
                     let _ = released.recv();
@@ -114,8 +117,12 @@ impl Job {
 
     /// Starts a node, and returns once it has logged step 120.
     pub fn start_held(&self, line: &str) -> Node {
-        let node = self.start(line);
-        node.await_hold();
+        self.start_held_at(HELD_AT, line)
+    }
+
+    pub fn start_held_at(&self, step: u64, line: &str) -> Node {
+        let node = self.spawn(step, line);
+        node.await_line(|line| shows_step(line, step));
         node
     }
 
@@ -141,14 +148,14 @@ impl Job {
     }
 }
 
-fn is_hold_line(line: &str) -> bool {
-    HELD_AT.iter().any(|step| line.contains(step))
+fn shows_step(line: &str, step: u64) -> bool {
+    line.contains(&format!("step={step} ")) || line.contains(&format!("\"step\":{step},"))
 }
 
 impl Node {
     #[track_caller]
     pub fn await_hold(&self) {
-        self.await_line(is_hold_line);
+        self.await_line(|line| shows_step(line, HELD_AT));
     }
 
     #[track_caller]

@@ -5,6 +5,7 @@ mod job;
 mod liveness;
 mod logs;
 mod nodes;
+mod resizing;
 mod supervision;
 #[allow(dead_code)]
 #[path = "../watched/mod.rs"]

@@ -24,6 +24,8 @@ pub(crate) struct PreparedBatch {
     pub keys: Vec<BatchKeys>,
     /// Where the next batch begins.
     pub position_after: Position,
+    /// Whether this batch is the last of a round in which every sampler's batch was empty.
+    ends_pass: bool,
 }
 
 /// Consecutive batches, and the error that follows them, if there is one.
@@ -43,16 +45,16 @@ struct BatchQueue {
     taken: usize,
 }
 
-/// The batches of one pass, in order.
+/// The batches of one pass, in order. They come in rounds, with one from each sampler.
 pub(crate) trait Batches {
-    /// Replaces `prepared` with the next batch. An empty batch ends the pass. Do not call this again
-    /// after an empty batch or an error.
+    /// Replaces `prepared` with the next batch. A round of empty batches ends the pass. Do not call
+    /// this again after such a round or an error.
     fn next_batch(&mut self, prepared: &mut PreparedBatch) -> Result<()>;
 }
 
-/// Draws batches from a sampler, and gathers their keys.
+/// Draws batches from a sampler for each rank, and gathers their keys.
 pub(crate) struct BatchSource<'a> {
-    sampler: Sampler<'a>,
+    samplers: Vec<Sampler<'a>>,
     lookups: &'a [Lookup],
     batch_size: usize,
     /// Whether a thread builds the batches ahead. The batches are the same either way.
@@ -62,7 +64,7 @@ pub(crate) struct BatchSource<'a> {
 impl<'a> BatchSource<'a> {
     /// `threads` is the number of threads that compute the layers.
     pub fn new(
-        sampler: Sampler<'a>,
+        samplers: Vec<Sampler<'a>>,
         lookups: &'a [Lookup],
         batch_size: usize,
         threads: NonZeroUsize,
@@ -70,19 +72,23 @@ impl<'a> BatchSource<'a> {
         // One core is left to a shard. A thread that took turns with the shard or the trainer would
         // stop them from spinning, which costs more than building ahead saves.
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        Self { sampler, lookups, batch_size, builds_ahead: cores - 1 > threads.get() }
+        Self { samplers, lookups, batch_size, builds_ahead: cores - 1 > threads.get() }
     }
 
-    /// Calls `consume` with the batches from `position` to the end of its pass. No thread outlives
-    /// the call.
+    /// Calls `consume` with the batches from the samplers' `positions` to the end of their pass. No
+    /// thread outlives the call.
     pub fn with_batches<T>(
         &mut self,
-        mut position: Position,
+        mut positions: Vec<Position>,
         consume: impl FnOnce(&mut dyn Batches) -> Result<T>,
     ) -> Result<T> {
+        let (mut next, mut rows_in_round) = (0, 0);
         let mut prepare = |prepared: &mut PreparedBatch| {
-            self.sampler.fill(&mut prepared.batch, self.batch_size, &mut position)?;
-            prepared.position_after = position;
+            self.samplers[next].fill(&mut prepared.batch, self.batch_size, &mut positions[next])?;
+            prepared.position_after = positions[next];
+            next = (next + 1) % positions.len();
+            rows_in_round += prepared.batch.rows();
+            prepared.ends_pass = next == 0 && mem::take(&mut rows_in_round) == 0;
             prepared.keys.resize_with(self.lookups.len(), BatchKeys::default);
             for (lookup, keys) in self.lookups.iter().zip(&mut prepared.keys) {
                 lookup.gather(&prepared.batch, keys);
@@ -101,7 +107,7 @@ impl<F: FnMut(&mut PreparedBatch) -> Result<()>> Batches for F {
 }
 
 impl BatchQueue {
-    /// Runs `consume`, while another thread calls `prepare` until it gives an empty batch or fails.
+    /// Runs `consume`, while another thread calls `prepare` until the pass ends or it fails.
     fn run<T>(
         mut prepare: impl FnMut(&mut PreparedBatch) -> Result<()> + Send,
         consume: impl FnOnce(&mut dyn Batches) -> Result<T>,
@@ -153,7 +159,7 @@ impl BatchGroup {
                 self.error = Some(error);
                 return false;
             }
-            let is_end = prepared.batch.rows() == 0;
+            let is_end = prepared.ends_pass;
             bytes += prepared.batch.bytes();
             self.batches.push(prepared);
             if is_end {

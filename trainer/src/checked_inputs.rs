@@ -43,7 +43,7 @@ impl CheckedInputs {
             (Some(inputs), _) => (Some(inputs), format!("the job in {}", folder.path().display())),
             (None, Some(job)) => {
                 let mut inputs = PinnedInputs::in_job(&job.settings)?;
-                if options.has_own_data && options.rank > 0 {
+                if options.has_own_data && options.worker > 0 {
                     // The job lists rank 0's files, which are not this rank's.
                     inputs.train = None;
                 }
@@ -78,7 +78,7 @@ impl CheckedInputs {
                 None => Files::pin(paths, save_dir),
             };
         let train_files = find_files(TRAIN_DATA, &options.train_data, pinned_train)?;
-        let test_files = match options.rank {
+        let test_files = match options.worker {
             0 => find_files(TEST_DATA, &options.test_data, pinned_test)?,
             _ => Files::pin(&[], None)?,
         };

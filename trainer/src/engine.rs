@@ -1,9 +1,9 @@
-//! Runs the model on one batch, with the weights that the shards hold.
+//! Runs the model on batches, with the weights that the shards hold.
 
 use std::mem;
 use std::time::{Duration, Instant};
 
-use outrigger_pserver::{Buf, BufMut, Client, Gradient, Keys, PendingPull, Shape, Want};
+use outrigger_pserver::{Buf, BufMut, Client, Gradient, Keys, PendingPull, Pulled, Shape, Want};
 
 use crate::backend::{Backend, BackendInputs, Mode};
 use crate::batch_source::{Batches, PreparedBatch};
@@ -29,7 +29,7 @@ pub(crate) struct RoutedBatch {
     pub prepared: PreparedBatch,
     /// The distinct keys of each of the graph's lookups.
     routed: Vec<Keys>,
-    /// The pull of the batch's weights with the tables that it names, once it has been started.
+    /// The pull that scoring the batch needs, with the tables that it names, once it has been started.
     pull: Option<(PendingPull, Vec<usize>)>,
 }
 
@@ -52,17 +52,103 @@ impl RoutedBatch {
         self.prepared.batch.rows()
     }
 
-    pub fn is_pulling(&self) -> bool {
-        self.pull.is_some()
-    }
-
     /// The keys that the batch looks up in a table, or `None` if the table is dense.
     fn keys_of(&self, graph: &Graph, table: usize) -> Option<&Keys> {
         graph.lookup_of[table].map(|lookup| &self.routed[lookup])
     }
 }
 
-/// The loss and the gradients that this rank computed for one step.
+/// The batches of a worker's ranks for one step, which share one pull.
+pub(crate) struct StepBatches {
+    pub batches: Vec<RoutedBatch>,
+    /// For each lookup, the keys of all batches' rows together. It is empty if there is only one batch.
+    merged: Vec<Keys>,
+    pull: Option<PendingPull>,
+    /// The result of `pull`, once it has been waited for.
+    pulled: Option<Pulled>,
+}
+
+impl StepBatches {
+    pub fn new(ranks: usize) -> Self {
+        let batches = (0..ranks).map(|_| RoutedBatch::default()).collect();
+        Self { batches, merged: Vec::new(), pull: None, pulled: None }
+    }
+
+    /// Replaces these batches with the next round.
+    pub fn take_next(&mut self, batches: &mut dyn Batches, client: &Client) -> Result<()> {
+        (self.pull, self.pulled) = (None, None);
+        self.merged.clear();
+        self.batches.iter_mut().try_for_each(|batch| batch.take_next(batches, client))?;
+        if let [first, _, ..] = &self.batches[..] {
+            for lookup in 0..first.routed.len() {
+                let keys = Vec::from_iter(
+                    self.batches.iter().map(|batch| batch.routed[lookup].distinct()),
+                );
+                self.merged.push(client.route(&keys.concat())?);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn rows(&self) -> usize {
+        self.batches.iter().map(RoutedBatch::rows).sum()
+    }
+
+    pub fn is_pulling(&self) -> bool {
+        self.pull.is_some()
+    }
+
+    /// The keys that are pulled from a table, or `None` if the table is dense.
+    fn keys_of(&self, graph: &Graph, table: usize) -> Option<&Keys> {
+        let lookup = graph.lookup_of[table]?;
+        Some(self.merged.get(lookup).unwrap_or(&self.batches[0].routed[lookup]))
+    }
+
+    /// Waits for the pull, and returns the job's count of updates and the weights of one batch.
+    fn weights_of(
+        &mut self,
+        index: usize,
+        graph: &Graph,
+        client: &mut Client,
+    ) -> Result<(u64, Vec<Buf>)> {
+        let pull = self.pull.as_ref().expect("the step's pull has been started");
+        let mut pulled = match self.pulled.take() {
+            Some(pulled) => pulled,
+            None => client.wait(pull)?,
+        };
+        if self.batches.len() == 1 {
+            return Ok((pulled.updates, mem::take(&mut pulled.values)));
+        }
+        let pulled = self.pulled.insert(pulled);
+        let mut weights = pulled.values.clone();
+        for (table, values) in weights.iter_mut().enumerate() {
+            let Some(lookup) = graph.lookup_of[table] else { continue };
+            let rows_of = |batch: &RoutedBatch| batch.routed[lookup].len();
+            let first = self.batches[..index].iter().map(rows_of).sum();
+            let slots = &self.merged[lookup].slots()[first..][..rows_of(&self.batches[index])];
+            *values = gather_rows(values.as_slice(), graph.parameters[table].len(), slots, client)?;
+        }
+        Ok((pulled.updates, weights))
+    }
+}
+
+/// Copies the rows with the numbers in `slots` into a new buffer.
+fn gather_rows(rows: &[f32], width: usize, slots: &[u32], client: &Client) -> Result<Buf> {
+    let bytes = slots.len() * width * size_of::<f32>();
+    let mut buffer = client.pool().take(bytes).map_err(outrigger_pserver::Error::from)?;
+    let targets = buffer.as_mut_slice::<f32>();
+    if width == 1 {
+        // A call to `memcpy` would take several times as long as the copy.
+        targets.iter_mut().zip(slots).for_each(|(target, &slot)| *target = rows[slot as usize]);
+    } else {
+        for (target, &slot) in targets.chunks_exact_mut(width).zip(slots) {
+            target.copy_from_slice(&rows[slot as usize * width..][..width]);
+        }
+    }
+    Ok(buffer.freeze())
+}
+
+/// The loss and the gradients that one rank computed for one step.
 pub(crate) struct StepOutput {
     /// The step, from 1.
     pub step: u64,
@@ -85,45 +171,43 @@ impl<'a> Engine<'a> {
         Ok(Self { graph, backend })
     }
 
-    /// Starts to pull a batch's weights for the present step or, with `is_ahead`, for the next.
+    /// Starts to pull the batches' weights for the present step or, with `is_ahead`, for the next.
     pub fn start_training_pull(
         &self,
         client: &mut Client,
-        batch: &mut RoutedBatch,
+        batches: &mut StepBatches,
         is_ahead: bool,
     ) -> Result<()> {
-        let tables: Vec<_> = (0..self.graph.parameters.len()).collect();
-        let want = |&table: &usize| match batch.keys_of(self.graph, table) {
+        let want = |table: usize| match batches.keys_of(self.graph, table) {
             Some(keys) => Want::Rows(table, keys),
             None => Want::Dense(table),
         };
-        let wants: Vec<_> = tables.iter().map(want).collect();
+        let wants: Vec<_> = (0..self.graph.parameters.len()).map(want).collect();
         let pull =
             if is_ahead { client.start_pull_ahead(&wants)? } else { client.start_pull(&wants)? };
-        batch.pull = Some((pull, tables));
+        batches.pull = Some(pull);
         Ok(())
     }
 
-    /// Computes the gradients of the batch's summed loss, once its pull has been answered. If the
+    /// Computes the gradients of one batch's summed loss, once the pull has been answered. If the
     /// norm of the mean gradient is over `clip_norm`, all gradients are scaled down to that norm.
     /// Clipping needs every gradient, so with a `clip_norm` none is pushed early.
     pub fn differentiate(
         &mut self,
         client: &mut Client,
-        batch: &RoutedBatch,
+        batches: &mut StepBatches,
+        index: usize,
         seed: u64,
         clip_norm: Option<f32>,
     ) -> Result<StepOutput> {
-        let start = Instant::now();
-        let (prepared, graph) = (&batch.prepared, self.graph);
-        let keys_of = |table: usize| batch.keys_of(graph, table);
+        let (start, graph) = (Instant::now(), self.graph);
         let tables = 0..self.graph.parameters.len();
         // The gradients are written straight into pooled buffers, which the client sends and keeps
         // for replay. Sparse gradients are zeroed now, while the shards are busy with the last
         // push.
         let buffers = tables.clone().map(|table| {
             let bytes = self.graph.parameters[table].len() * size_of::<f32>();
-            match keys_of(table) {
+            match batches.batches[index].keys_of(graph, table) {
                 Some(keys) => client.pool().take_zeroed(keys.len() * bytes),
                 None => client.pool().take(bytes),
             }
@@ -131,12 +215,13 @@ impl<'a> Engine<'a> {
         let mut buffers =
             buffers.collect::<Result<Vec<_>, _>>().map_err(outrigger_pserver::Error::from)?;
 
-        let (pull, _) = batch.pull.as_ref().expect("the batch's pull has been started");
-        let pulled = client.wait(pull)?;
-        let (step, pull_time) = (pulled.updates + 1, start.elapsed());
+        let (updates, weights) = batches.weights_of(index, graph, client)?;
+        let (step, pull_time) = (updates + 1, start.elapsed());
+        let (batch, prepared) = (&batches.batches[index], &batches.batches[index].prepared);
+        let keys_of = |table: usize| batch.keys_of(graph, table);
         let inputs = BackendInputs {
             batch: &prepared.batch,
-            weights: &pulled.values,
+            weights: &weights,
             keys: &prepared.keys,
             mode: Mode::Training { seed, rank: client.rank(), step },
         };

@@ -17,7 +17,7 @@ pub(crate) fn evaluate(
     let loss = engine.graph.loss;
     let mut accumulator = MetricsAccumulator::new(loss);
     let mut weights = Vec::new();
-    source.with_batches(Position::default(), |batches| {
+    source.with_batches(vec![Position::default()], |batches| {
         let (mut batch, mut next) = (RoutedBatch::default(), RoutedBatch::default());
         batch.take_next(batches, client)?;
         engine.start_scoring_pull(client, &mut batch, true)?;

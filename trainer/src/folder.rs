@@ -24,7 +24,8 @@ const OUTPUT_DRAFT_PREFIX: &str = ".outrigger-draft-";
 /// How often a file is written at most, if its draft is lost or damaged each time.
 const MAX_WRITE_ATTEMPTS: u32 = 3;
 
-/// The folder `trainer-N`, in which a rank keeps its settings, its data cache and its result.
+/// The folder `trainer-N`, which has the settings and the result of worker N, and the data cache of
+/// rank N.
 #[derive(Clone)]
 pub(crate) struct Folder {
     path: PathBuf,

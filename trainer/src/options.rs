@@ -1,13 +1,14 @@
 //! What the user asks of a trainer.
 
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::data::{DataOptions, Share};
 use crate::weights::{MODEL_NAME, MissingParameter};
 
-/// The options of one rank of a job. The ranks differ only in `rank`, and in where their files lie.
+/// The options of one worker of a job. The workers differ only in `worker`, and in where their files lie.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The model file.
@@ -24,10 +25,14 @@ pub struct Options {
     pub save_dir: PathBuf,
     /// The object store that holds the job's checkpoints, and gets its finished model.
     pub object_store: Option<ObjectStore>,
-    /// This trainer's rank, below `trainers`.
-    pub rank: u32,
-    /// How many trainers share the data.
+    /// This trainer's number, below `workers`. Worker 0 has rank 0.
+    pub worker: u32,
+    /// How many trainer processes share the ranks. That does not change the result.
+    pub workers: NonZeroU32,
+    /// How many ranks share the data.
     pub trainers: NonZeroU32,
+    /// Whether `trainers` counts only for a new job, and a job that has begun keeps its own number.
+    pub takes_trainers_from_job: bool,
     /// Decides the initial weights and the order of the samples.
     pub seed: u64,
     /// A saved model, ours or Paddle's, from which the initial weights are loaded. An earlier job's
@@ -82,12 +87,17 @@ impl Options {
         self.save_dir.join(MODEL_NAME)
     }
 
-    /// This rank's part of `train_data`.
-    pub(crate) fn share(&self) -> Share {
+    /// The ranks that this worker computes.
+    pub(crate) fn ranks(&self) -> Range<u32> {
+        outrigger_pserver::ranks_of_worker(self.worker, self.workers, self.trainers.get())
+    }
+
+    /// A rank's part of `train_data`.
+    pub(crate) fn share(&self, rank: u32) -> Share {
         if self.has_own_data {
             Share { rank: 0, ranks: 1 }
         } else {
-            Share { rank: self.rank, ranks: self.trainers.get() }
+            Share { rank, ranks: self.trainers.get() }
         }
     }
 

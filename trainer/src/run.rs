@@ -1,4 +1,4 @@
-//! Takes a rank through a job: join, load, train, test and save after passes, record the result.
+//! Takes a worker through a job: join, load, train, test and save after passes, record the result.
 
 use std::fs;
 use std::num::NonZeroU64;
@@ -23,21 +23,22 @@ impl Trainer {
     /// Runs the job to its end, from the step that the shards have reached, and tells `observe`
     /// what happens.
     ///
-    /// The client must have this trainer's rank.
+    /// The client must have been made for the same worker of as many workers.
     pub fn run(
         mut self,
         client: &mut Client,
         mut observe: impl FnMut(TrainingEvent),
     ) -> Result<TrainingReport> {
-        assert_eq!(client.rank(), self.options.rank);
         let engine = Engine::new(&self.graph, &self.options)?;
         let earlier_run = RunRecord::read(&self.folder)?;
         earlier_run.restrict(client, &self.folder)?;
+        client.allow_extra_checkpoints();
         let resume = client.join(&self.job)?;
+        assert_eq!(client.ranks(), self.options.ranks());
         if let Some(pinned) = RankState::decode(&resume.state)?.own_files
             && let Some((train_set, files)) = self.reread_own_files(&pinned)?
         {
-            (self.train_set, self.inputs.train) = (train_set, Some(files));
+            (self.train_sets, self.inputs.train) = (vec![train_set], Some(files));
         }
         self.inputs.store(&self.folder)?;
         self.settings.store(&self.folder)?;
@@ -57,7 +58,8 @@ impl Trainer {
                 return Err(error);
             }
         };
-        if let Some(store) = self.options.object_store.as_ref().filter(|_| self.options.rank == 0) {
+        if let Some(store) = self.options.object_store.as_ref().filter(|_| self.options.worker == 0)
+        {
             weights::upload_model(&self.options.model_path(), store)?;
             self.folder.write_json(UPLOAD_FILE_NAME, &store.url)?;
         }
@@ -66,14 +68,16 @@ impl Trainer {
         if let Some(test_set) = &self.test_set {
             test_set.remove();
         }
-        self.train_set.remove();
+        self.train_sets.iter().for_each(Dataset::remove);
         Ok(report)
     }
 
-    fn batch_source<'a>(&'a self, data: &'a Dataset, order: Order) -> BatchSource<'a> {
-        let sampler = data.sampler(&self.description.encoding, order);
+    fn batch_source<'a>(
+        &'a self,
+        sets: impl Iterator<Item = (&'a Dataset, Order)>,
+    ) -> BatchSource<'a> {
         BatchSource::new(
-            sampler,
+            sets.map(|(data, order)| data.sampler(&self.description.encoding, order)).collect(),
             &self.graph.lookups,
             self.settings.batch_size,
             self.options.threads,
@@ -124,9 +128,11 @@ impl JobRunner<'_> {
 
     /// Loads the starting model if need be, and trains from `resume` to the end of the last pass.
     fn train(&mut self, resume: &Resume, recovery: Option<Recovery>) -> Result<()> {
-        let Trainer { options, settings, model, train_set, .. } = self.trainer;
-        let mut state = RankState::decode(&resume.state)?;
-        state.own_files = self.trainer.own_files().cloned();
+        let Trainer { options, settings, model, train_sets, stop_request, .. } = self.trainer;
+        let states = [&resume.state].into_iter().chain(&resume.further_states);
+        let mut states =
+            states.map(|state| RankState::decode(state)).collect::<Result<Vec<_>>>()?;
+        states[0].own_files = self.trainer.own_files().cloned();
         let load_plan = self.load_plan.take();
         // Only a checkpoint from before the first step of training has no state.
         if resume.state.is_empty() {
@@ -143,27 +149,31 @@ impl JobRunner<'_> {
             recovery.map_or(TrainingEvent::Began, |cause| TrainingEvent::Recovered { step, cause }),
         );
 
-        let order = Order::Shuffled { seed: options.seed, rank: options.rank };
+        let orders = options.ranks().map(|rank| Order::Shuffled { seed: options.seed, rank });
         let mut training = TrainingLoop {
-            source: self.trainer.batch_source(train_set, order),
+            source: self.trainer.batch_source(train_sets.iter().zip(orders)),
+            stop_request,
             seed: options.seed,
             clip_norm: model.spec.regularization.clip_norm.map(|limit| limit.0),
             looks_ahead: options.looks_ahead,
             reported: self.client.stats(),
         };
-        while !resume.finished && state.passes_done() < settings.passes {
-            training.finish_pass(self.client, &mut self.engine, &mut state, self.observe)?;
-            // Until this rank pushes again, a restart comes back to this point.
-            self.save_pass(state.passes_done())?;
-            if state.passes_done() < settings.passes {
-                match self.test(state.passes_done()) {
+        while !resume.finished && states[0].passes_done() < settings.passes {
+            training.finish_pass(self.client, &mut self.engine, &mut states, self.observe)?;
+            // Until this worker pushes again, a restart comes back to this point.
+            let pass = states[0].passes_done();
+            self.save_pass(pass)?;
+            if pass < settings.passes {
+                match self.test(pass) {
                     Err(error @ Error::NonFiniteScore { .. }) => tracing::warn!("{error}"),
                     Err(error) => return Err(error),
                     Ok(_) => {}
                 }
             }
         }
-        self.client.finish(|| state.encode())?;
+        for state in &states {
+            self.client.finish(|| state.encode())?;
+        }
         report_recovery(&mut training.reported, self.client, self.trainer.steps(), self.observe);
         Ok(())
     }
@@ -172,7 +182,7 @@ impl JobRunner<'_> {
     /// warning.
     fn save_pass(&mut self, pass: u64) -> Result<()> {
         let options = &self.trainer.options;
-        if options.rank > 0 || options.saving_period.is_none_or(|period| pass % period != 0) {
+        if options.worker > 0 || options.saving_period.is_none_or(|period| pass % period != 0) {
             return Ok(());
         }
         let path = options.pass_model_path(pass);
@@ -202,7 +212,7 @@ impl JobRunner<'_> {
     /// metrics.
     fn test(&mut self, pass: u64) -> Result<Metrics> {
         let Some(test_set) = &self.trainer.test_set else { return Ok(Metrics::default()) };
-        let source = self.trainer.batch_source(test_set, Order::AsInFiles);
+        let source = self.trainer.batch_source([(test_set, Order::AsInFiles)].into_iter());
         let metrics = evaluate(self.client, &mut self.engine, source)?;
         let step = self.client.pull(&[])?.updates;
         (self.observe)(TrainingEvent::Tested { pass, step, metrics });
@@ -212,9 +222,9 @@ impl JobRunner<'_> {
     /// Saves and tests the final weights. They are checkpointed by now, so a failure here loses no
     /// training.
     fn save_and_test(&mut self) -> Result<TrainingReport> {
-        let Trainer { options, settings, train_set, test_set, .. } = self.trainer;
+        let Trainer { options, settings, train_sets, test_set, .. } = self.trainer;
         let totals = self.client.pull(&[])?;
-        if options.rank == 0 {
+        if options.worker == 0 {
             self.save(&options.model_path())?;
         }
         let test = self.test(settings.passes)?;
@@ -222,7 +232,11 @@ impl JobRunner<'_> {
         Ok(TrainingReport {
             steps: totals.updates,
             samples: totals.total_weight,
-            skipped_lines: test_set.iter().chain([train_set]).map(|set| set.size().skipped).sum(),
+            skipped_lines: test_set
+                .iter()
+                .chain(&train_sets[..1])
+                .map(|set| set.size().skipped)
+                .sum(),
             reconnects: stats.reconnects,
             replayed_steps: stats.replayed_steps,
             restarts: stats.restarts,

@@ -4,14 +4,15 @@
 //! What a rank pushes depends only on the weights and on its [`RankState`], which the shards keep with
 //! each checkpoint. So a rank that is restarted pushes again exactly what it pushed before.
 
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
-use outrigger_pserver::{Client, Stats};
+use outrigger_pserver::{Client, Stats, Step};
 use serde::{Deserialize, Serialize};
 
 use crate::batch_source::BatchSource;
 use crate::data::{PinnedFile, Position};
-use crate::engine::{Engine, RoutedBatch, StepOutput};
+use crate::engine::{Engine, StepBatches};
 use crate::error::{Error, Result};
 use crate::event::{Progress, Recovery, TrainingEvent};
 use crate::json::to_json;
@@ -45,57 +46,83 @@ impl RankState {
     }
 }
 
-/// Takes a rank's training steps: take a batch, compute its gradients, push them.
+/// Takes a worker's training steps: for each rank, take a batch, compute its gradients, push them.
 pub(crate) struct TrainingLoop<'a> {
     pub source: BatchSource<'a>,
     pub seed: u64,
     pub clip_norm: Option<f32>,
     /// Whether each batch's rows are pulled a step ahead. The result is the same either way.
     pub looks_ahead: bool,
+    /// Once this is set, the loop asks for a checkpoint, and ends when that is on every shard.
+    pub stop_request: &'a AtomicBool,
     /// The client's counters at the time when recoveries were last reported.
     pub reported: Stats,
 }
 
 impl TrainingLoop<'_> {
-    /// Trains from `state` until every rank has come to the end of the pass.
+    /// Trains from the `states` of this worker's ranks until every rank of the job has come to the
+    /// end of the pass.
     pub fn finish_pass(
         &mut self,
         client: &mut Client,
         engine: &mut Engine<'_>,
-        state: &mut RankState,
+        states: &mut [RankState],
         observe: &mut dyn FnMut(TrainingEvent),
     ) -> Result<()> {
-        let pass = state.passes_done() + 1;
-        self.source.with_batches(state.position, |batches| {
-            let (mut batch, mut next) = (RoutedBatch::default(), RoutedBatch::default());
-            batch.take_next(batches, client)?;
+        let pass = states[0].passes_done() + 1;
+        let positions = states.iter().map(|state| state.position).collect();
+        self.source.with_batches(positions, |source| {
+            let (mut batches, mut next) =
+                (StepBatches::new(states.len()), StepBatches::new(states.len()));
+            batches.take_next(source, client)?;
             loop {
-                state.position = batch.prepared.position_after;
-                let samples = batch.rows() as u64;
+                for (state, batch) in states.iter_mut().zip(&batches.batches) {
+                    state.position = batch.prepared.position_after;
+                }
+                let samples = batches.rows() as u64;
                 if samples == 0 {
                     return Ok(());
                 }
                 let started_at = Instant::now();
-                if !batch.is_pulling() {
-                    engine.start_training_pull(client, &mut batch, false)?;
+                if !batches.is_pulling() {
+                    engine.start_training_pull(client, &mut batches, false)?;
                 }
-                next.take_next(batches, client)?;
+                next.take_next(source, client)?;
                 if self.looks_ahead && next.rows() > 0 {
                     engine.start_training_pull(client, &mut next, true)?;
                 }
                 let batch_ready_at = Instant::now();
-                let StepOutput { step, loss, gradients, pull_time, push_time } =
-                    engine.differentiate(client, &batch, self.seed, self.clip_norm)?;
-                let computed_at = Instant::now();
-                client.push(gradients, samples, || state.encode())?;
+                let mut pusher = Pusher::new(self.stop_request);
+                let (mut step, mut loss) = (0, 0.0);
+                let (mut pull_time, mut push_time) = (Duration::ZERO, Duration::ZERO);
+                for (index, state) in states.iter_mut().enumerate() {
+                    let samples = batches.batches[index].rows() as u64;
+                    if samples == 0 {
+                        // The first rank has the largest share, so it has waited for the pull.
+                        pusher.push_nothing(client, state)?;
+                        continue;
+                    }
+                    let output = engine.differentiate(
+                        client,
+                        &mut batches,
+                        index,
+                        self.seed,
+                        self.clip_norm,
+                    )?;
+                    let computed_at = Instant::now();
+                    pusher.push(client, Step::update(output.gradients, samples), state)?;
+                    (step, loss) = (output.step, loss + output.loss);
+                    pull_time += output.pull_time;
+                    push_time += output.push_time + computed_at.elapsed();
+                }
                 tracing::trace!(
                     step,
                     batch_us = (batch_ready_at - started_at).as_micros() as u64,
                     pull_us = pull_time.as_micros() as u64,
-                    layers_us = (computed_at - batch_ready_at)
-                        .saturating_sub(pull_time + push_time)
-                        .as_micros() as u64,
-                    push_us = (push_time + computed_at.elapsed()).as_micros() as u64,
+                    layers_us =
+                        batch_ready_at.elapsed().saturating_sub(pull_time + push_time).as_micros()
+                            as u64,
+                    push_us = push_time.as_micros() as u64,
                     "step times"
                 );
                 let damaged_frames = client.stats().damaged_frames;
@@ -107,11 +134,65 @@ impl TrainingLoop<'_> {
                     damaged_frames,
                 }));
                 report_recovery(&mut self.reported, client, step, observe);
-                std::mem::swap(&mut batch, &mut next);
+                pusher.stop_if_saved(client)?;
+                std::mem::swap(&mut batches, &mut next);
             }
         })?;
-        while state.passes_done() < pass {
-            wait_for_others(client, state)?;
+        while states[0].passes_done() < pass {
+            self.wait_for_others(client, states)?;
+        }
+        Ok(())
+    }
+
+    /// Takes a step with no samples, or begins the next pass if no rank had any for the previous step.
+    fn wait_for_others(&self, client: &mut Client, states: &mut [RankState]) -> Result<()> {
+        let previous_samples = client.pull(&[])?.step_weight;
+        if previous_samples == 0 && states.iter().all(|state| state.was_idle) {
+            for state in states {
+                (state.position, state.was_idle) = (state.position.next_pass(), false);
+            }
+            return Ok(());
+        }
+        let mut pusher = Pusher::new(self.stop_request);
+        states.iter_mut().try_for_each(|state| pusher.push_nothing(client, state))?;
+        pusher.stop_if_saved(client)
+    }
+}
+
+/// Sends one step's pushes. If the trainer is to stop, they ask for a checkpoint.
+struct Pusher {
+    is_stopping: bool,
+    /// Whether the latest push had its rank's state, so that the step may make a checkpoint.
+    has_sent_state: bool,
+}
+
+impl Pusher {
+    fn new(stop_request: &AtomicBool) -> Self {
+        Self { is_stopping: stop_request.load(Ordering::Relaxed), has_sent_state: false }
+    }
+
+    fn push(&mut self, client: &mut Client, mut step: Step, state: &RankState) -> Result<()> {
+        step.insists_on_checkpoint = self.is_stopping;
+        step.requests_checkpoint = self.is_stopping && !client.needs_state();
+        self.has_sent_state = false;
+        Ok(client.push_step(&step, || {
+            self.has_sent_state = true;
+            state.encode()
+        })?)
+    }
+
+    fn push_nothing(&mut self, client: &mut Client, state: &mut RankState) -> Result<()> {
+        state.was_idle = true;
+        self.push(client, Step::default(), state)
+    }
+
+    /// Fails with [`Error::Stopped`] if the trainer is to stop, and the step has made a checkpoint.
+    fn stop_if_saved(self, client: &mut Client) -> Result<()> {
+        if self.is_stopping && self.has_sent_state {
+            client.wait_until_saved()?;
+            if client.checkpoint() == Some(client.step()) {
+                return Err(Error::Stopped);
+            }
         }
         Ok(())
     }
@@ -131,17 +212,4 @@ pub(crate) fn report_recovery(
     } else if reported.reconnects > before.reconnects {
         observe(TrainingEvent::Recovered { step, cause: Recovery::Reconnected });
     }
-}
-
-/// Takes a step with no samples, or begins the next pass if no rank had any for the previous step.
-fn wait_for_others(client: &mut Client, state: &mut RankState) -> Result<()> {
-    let previous_samples = client.pull(&[])?.step_weight;
-    if state.was_idle && previous_samples == 0 {
-        state.position = state.position.next_pass();
-        state.was_idle = false;
-    } else {
-        state.was_idle = true;
-        client.push(Vec::new(), 0, || state.encode())?;
-    }
-    Ok(())
 }

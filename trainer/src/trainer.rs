@@ -3,7 +3,10 @@
 //! A job that has begun has fixed its files, its encoding and its starting model. A rank that joins
 //! such a job takes them from the job, and infers nothing anew.
 
+use std::num::NonZeroU32;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use outrigger_pserver::{Client, Job, Period, Table};
@@ -69,7 +72,7 @@ pub enum Prepared {
     Finished(TrainingReport),
 }
 
-/// One rank of a job, ready to run: all its inputs have been read and checked.
+/// One worker of a job, ready to run: all its inputs have been read and checked.
 pub struct Trainer {
     pub(crate) options: Options,
     pub(crate) settings: Settings,
@@ -82,8 +85,10 @@ pub struct Trainer {
     pub(crate) graph: Graph,
     /// The starting model, if it has been opened already.
     pub(crate) load_plan: Option<LoadPlan>,
-    pub(crate) train_set: Dataset,
+    /// The training data of each of the worker's ranks. There is at least one.
+    pub(crate) train_sets: Vec<Dataset>,
     pub(crate) test_set: Option<Dataset>,
+    pub(crate) stop_request: Arc<AtomicBool>,
 }
 
 /// Where [`Trainer::prepare`] looks for a job that has already begun.
@@ -107,14 +112,23 @@ impl Trainer {
         })
     }
 
-    fn read_inputs(options: Options, mut pservers: JobLocation<'_>) -> Result<Prepared> {
+    /// Once `request` is set, [`run`](Self::run) has all ranks write a checkpoint at the next step,
+    /// and then fails with [`Error::Stopped`].
+    pub fn stop_when(&mut self, request: Arc<AtomicBool>) {
+        self.stop_request = request;
+    }
+
+    fn read_inputs(mut options: Options, mut pservers: JobLocation<'_>) -> Result<Prepared> {
         let model = ModelFile::read(&options.model)?;
         if let Some(gpus) = &options.gpus {
             cuda::check(gpus)?;
         }
         // Report a wrong path now, before any wait for the pservers.
         Files::check_paths(&options.train_data, Some(&options.save_dir))?;
-        let folder = Folder::open(&options.save_dir, options.rank)?;
+        let folder = Folder::open(&options.save_dir, options.worker)?;
+        if options.takes_trainers_from_job {
+            options.trainers = Settings::trainers_in(&folder)?.unwrap_or(options.trainers);
+        }
         let checked = match PinnedInputs::in_folder(&folder)? {
             Some(pinned) => {
                 Some(CheckedInputs::new(&options, &model, &folder, Some(pinned), None)?)
@@ -140,7 +154,7 @@ impl Trainer {
                 (Job::stored_in(directory).or_else(in_store), true)
             }
             // Rank 0's data decides how this rank reads its own.
-            JobLocation::Running(client) if options.has_own_data && options.rank > 0 => {
+            JobLocation::Running(client) if options.has_own_data && options.worker > 0 => {
                 (Some(client.published_job()?), true)
             }
             JobLocation::Running(client) => {
@@ -155,10 +169,10 @@ impl Trainer {
         };
         // Rank 0 may not have published its job yet, or the pservers may not have been up. In
         // either case, ask again once the data has been read.
-        let must_look_up_job = stored_job.is_none() && (options.rank > 0 || !has_looked_up_job);
+        let must_look_up_job = stored_job.is_none() && (options.worker > 0 || !has_looked_up_job);
         let mut trainer = Self::load(options, model, folder, checked, stored_job)?;
         if must_look_up_job && let JobLocation::Running(client) = pservers {
-            let job = if trainer.options.rank > 0 {
+            let job = if trainer.options.worker > 0 {
                 Some(client.published_job()?)
             } else {
                 client.stored_job()?
@@ -173,12 +187,22 @@ impl Trainer {
     /// Reads and caches the data, and builds the graph. Without a `stored_job`, this also makes the
     /// job, as rank 0 would.
     fn load(
-        options: Options,
+        mut options: Options,
         model: ModelFile,
         folder: Folder,
-        checked: Option<CheckedInputs>,
+        mut checked: Option<CheckedInputs>,
         stored_job: Option<Job>,
     ) -> Result<Self> {
+        if let Some(trainers) = stored_job.as_ref().and_then(|job| NonZeroU32::new(job.trainers))
+            && options.takes_trainers_from_job
+            && trainers != options.trainers
+        {
+            (options.trainers, checked) = (trainers, None);
+        }
+        let Options { workers, trainers, has_own_data, .. } = options;
+        if options.ranks().is_empty() || (has_own_data && workers != trainers) {
+            return Err(Error::WrongWorkers { trainers: trainers.get(), has_own_data });
+        }
         let CheckedInputs { settings, train_files, test_files, mut start, pinned_start, .. } =
             match checked {
                 Some(checked) => checked,
@@ -188,9 +212,11 @@ impl Trainer {
             settings.check_published(&job.settings)?;
         }
         let request = data_request(&options, &model);
-        let read_train_set = |encoding_source| {
-            Dataset::for_training(&train_files, &request, encoding_source, options.share(), &folder)
+        let read_share = |rank, encoding_source: EncodingSource<'_>| {
+            let (share, folder) = (options.share(rank), Folder::open(&options.save_dir, rank)?);
+            Dataset::for_training(&train_files, &request, encoding_source, share, &folder)
         };
+        let read_train_set = |encoding_source| read_share(options.ranks().start, encoding_source);
         let (description, train_set, mean_weight) = match &stored_job {
             Some(job) => {
                 let (description, mean_weight) =
@@ -231,6 +257,10 @@ impl Trainer {
         let test_set = (!test_files.is_empty())
             .then(|| Dataset::for_testing(&test_files, &request, encoding, &folder))
             .transpose()?;
+        let mut train_sets = vec![train_set];
+        for rank in options.ranks().skip(1) {
+            train_sets.push(read_share(rank, stored_encoding(&description, mean_weight))?);
+        }
         let inputs = PinnedInputs {
             train: Some(train_files.pins()),
             test: Some(test_files.pins()),
@@ -248,8 +278,9 @@ impl Trainer {
             description,
             graph,
             load_plan,
-            train_set,
+            train_sets,
             test_set,
+            stop_request: Arc::default(),
         };
         match stored_job {
             Some(job) => trainer.adopt(job)?,
@@ -262,7 +293,7 @@ impl Trainer {
     /// everything again, to check its test files. Another rank does so only if the job has other
     /// files or another encoding.
     fn switch_to_job(mut self, job: Job) -> Result<Self> {
-        if self.options.rank > 0 && self.settings.check_published(&job.settings).is_ok() {
+        if self.options.worker > 0 && self.settings.check_published(&job.settings).is_ok() {
             let description = description_of(&job)?;
             if description.encoding == self.description.encoding {
                 self.description = description;
@@ -293,7 +324,7 @@ impl Trainer {
 
     /// Deletes this rank's result, so that it takes part again in a job that turned out unfinished.
     pub fn forget_result(options: &Options) -> Result<()> {
-        let path = Folder::open(&options.save_dir, options.rank)?.path().join(REPORT_FILE_NAME);
+        let path = Folder::open(&options.save_dir, options.worker)?.path().join(REPORT_FILE_NAME);
         match std::fs::remove_file(&path) {
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(()),
             removed => removed.map_err(Error::storage(&path)),
@@ -311,7 +342,7 @@ impl Trainer {
     /// The files that only this rank reads. The job does not list them, so they go into the rank's
     /// state.
     pub(crate) fn own_files(&self) -> Option<&Vec<PinnedFile>> {
-        self.inputs.train.as_ref().filter(|_| self.options.has_own_data && self.options.rank > 0)
+        self.inputs.train.as_ref().filter(|_| self.options.has_own_data && self.options.worker > 0)
     }
 
     /// Reads the `pinned` files, which the checkpoints record for this rank. Returns `None` if the
@@ -326,7 +357,7 @@ impl Trainer {
             return Ok(None);
         }
         let Self { options, model, folder, .. } = self;
-        let job = format!("trainer {}'s checkpoint", options.rank);
+        let job = format!("trainer {}'s checkpoint", options.worker);
         let files = Files::find_pinned(
             &options.train_data,
             Some(&options.save_dir),
@@ -339,7 +370,7 @@ impl Trainer {
             &files,
             &data_request(options, model),
             encoding_source,
-            options.share(),
+            options.share(options.worker),
             folder,
         )?;
         Ok(Some((train_set, files.pins())))
@@ -379,12 +410,12 @@ impl Trainer {
 
     /// The number of records that the rank with the largest share of the data reads.
     fn records_in_largest_share(&self) -> u64 {
-        self.train_set.size().records.div_ceil(self.options.share().ranks.into())
+        self.train_sets[0].size().records.div_ceil(self.options.share(0).ranks.into())
     }
 
-    /// The size of a push for an average batch in which no key repeats.
+    /// The size of a worker's pushes in one step, for average batches in which no key repeats.
     fn push_bytes(&self) -> u64 {
-        let size = self.train_set.size();
+        let size = self.train_sets[0].size();
         let keys = size.keys.div_ceil(size.records)
             * self.records_in_largest_share().min(self.settings.batch_size as u64);
         let bytes = self.graph.parameters.iter().map(|parameter| {
@@ -395,13 +426,14 @@ impl Trainer {
                 values
             }
         });
-        bytes.fold(0, u64::saturating_add)
+        let most_ranks = self.options.trainers.get().div_ceil(self.options.workers.get());
+        bytes.fold(0, u64::saturating_add).saturating_mul(most_ranks.into())
     }
 }
 
 /// Says which result of a finished job this rank has to produce again, if any.
 fn missing_result(options: &Options, folder: &Folder) -> Result<Option<String>> {
-    if options.rank > 0 {
+    if options.worker > 0 {
         return Ok(None);
     }
     if StartingModel::open(&options.model_path()).is_err() {

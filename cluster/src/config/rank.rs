@@ -20,14 +20,19 @@ use crate::{Failure, threads};
 
 const TRAINER_ID: Setting = Setting("trainer_id");
 const NUM_TRAINERS: Setting = Setting("num_trainers");
+const NUM_WORKERS: Setting = Setting("num_workers");
 const PSERVERS: Setting = Setting("pservers");
 const MEMORY_LIMIT: Setting = Setting("memory_limit");
 
 /// One trainer's place in its job, and how it reaches the job's shards.
 #[derive(Clone, Debug)]
 pub struct RankConfig {
-    pub rank: u32,
-    pub trainers: NonZeroU32,
+    /// This trainer's number, below `workers`.
+    pub worker: u32,
+    /// How many trainer processes the job has.
+    pub workers: NonZeroU32,
+    /// How many ranks the job has, unless that is left to its checkpoints.
+    pub trainers: Option<NonZeroU32>,
     /// With no entries, rank 0 embeds a pserver.
     pub pservers: Pservers,
     /// If all ranks are known to share this host, a name that tells their job from others there.
@@ -61,12 +66,12 @@ impl RankConfig {
     /// Whether this rank runs the job's only pserver. If so call [`embed`](Self::embed), and
     /// otherwise [`connect`](Self::connect).
     pub fn embeds_pserver(&self) -> bool {
-        self.pservers.entries.is_empty() && self.rank == 0
+        self.pservers.entries.is_empty() && self.worker == 0
     }
 
     /// Whether this process is the whole job.
     fn is_alone(&self) -> bool {
-        self.pservers.entries.is_empty() && self.trainers.get() == 1
+        self.pservers.entries.is_empty() && self.workers.get() == 1
     }
 
     /// The bytes of past pushes that the client holds. A pserver that ends with its only trainer
@@ -91,22 +96,26 @@ impl RankConfig {
             }
         }
         self.pservers.ports.require(&mut network);
-        require_trainers(&mut network, self.trainers);
+        if let Some(trainers) = self.trainers {
+            require_trainers(&mut network, trainers);
+        }
         require_checkpoint_url(&mut network, self.checkpoint_url.as_deref());
         Ok(network)
     }
 
     fn check(&self) -> Result<(), Failure> {
-        let (rank, trainers) = (self.rank, self.trainers.get());
+        let (worker, workers) = (self.worker, self.workers.get());
         let names_pservers = !self.pservers.entries.is_empty();
-        if rank >= trainers {
+        if worker >= workers {
+            let count =
+                if self.trainers == Some(self.workers) { NUM_TRAINERS } else { NUM_WORKERS };
             return Err(Failure::usage(format_args!(
-                "{TRAINER_ID} {rank} is not below {NUM_TRAINERS} {trainers}; number the trainers from 0"
+                "{TRAINER_ID} {worker} is not below {count} {workers}; number the trainers from 0"
             )));
         }
-        if trainers > 1 && !names_pservers && self.single_host_job.is_none() {
+        if workers > 1 && !names_pservers && self.single_host_job.is_none() {
             return Err(Failure::usage(format_args!(
-                "{trainers} trainers need pservers to share; start `outrigger pserver`, and name it in {PSERVERS}"
+                "{workers} trainers need pservers to share; start `outrigger pserver`, and name it in {PSERVERS}"
             )));
         }
         if self.memory_limit.is_some() && names_pservers {
@@ -171,7 +180,8 @@ impl RankConfig {
     }
 
     fn client(&self, shards: Shards, network: &Options) -> Result<Client, Failure> {
-        let mut options = ClientOptions::new(shards.dense, self.rank);
+        let mut options = ClientOptions::new(shards.dense, self.worker);
+        options.workers = Some(self.workers);
         options.sparse_shards = shards.sparse;
         options.pservers = NonZeroUsize::new(shards.pservers);
         options.replay_memory = self.replay_bytes();

@@ -11,7 +11,8 @@ use crate::config::Listener;
 pub struct LaunchConfig {
     pub save_dir: PathBuf,
     pub num_pservers: Option<NonZeroUsize>,
-    pub num_trainers: Option<NonZeroUsize>,
+    /// How many trainer processes the job has.
+    pub num_workers: Option<NonZeroUsize>,
     /// The first shard of each pserver that the user has listed.
     pub pservers: Vec<Address>,
     pub shards_per_pserver: usize,

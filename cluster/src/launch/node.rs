@@ -169,9 +169,9 @@ impl Node {
         if let Some(GivenRank { setting, rank }) = given {
             let pservers = NonZeroUsize::new(config.pservers.len());
             let count = if setting == NODE_RANK {
-                pservers.or(config.num_trainers)
+                pservers.or(config.num_workers)
             } else {
-                config.num_trainers.or(pservers)
+                config.num_workers.or(pservers)
             };
             let count = count.map_or(1, NonZeroUsize::get);
             return Ok(Self::new(rank, count, Some(setting.to_string())));

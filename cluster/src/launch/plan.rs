@@ -24,13 +24,13 @@ use crate::process::Process;
 /// The processes of a job, and the part of them that this node runs.
 pub struct Plan {
     pub node: Node,
-    /// The number of trainers in the whole job.
+    /// The number of trainer processes in the whole job.
     pub trainers: usize,
     /// The address of each pserver's first shard, in the whole job.
     pub pservers: Vec<Address>,
     pub(super) address_source: AddressSource,
     pub(super) own_pservers: Vec<OwnPserver>,
-    /// The ranks of this node's trainers.
+    /// The numbers of this node's trainers.
     pub own_trainers: Vec<usize>,
     /// Whether no other host can connect to this job.
     pub(super) stays_on_loopback: bool,
@@ -64,7 +64,7 @@ impl Plan {
     pub fn new(config: &LaunchConfig, node: Node) -> Result<Self, Failure> {
         let interfaces = Interfaces::find(&config.listener)?;
         let slots = node.slots.clone().unwrap_or_else(|| (0..node.count).collect());
-        let trainers = config.num_trainers.map_or(slots.len(), NonZeroUsize::get);
+        let trainers = config.num_workers.map_or(slots.len(), NonZeroUsize::get);
         let is_own = |trainer: &usize| slots[trainer % slots.len()] == node.rank;
         let own_trainers = (0..trainers).filter(is_own).collect();
         let (mut pservers, address_source) = place_pservers(config, &node, &interfaces)?;

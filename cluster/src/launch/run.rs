@@ -84,7 +84,8 @@ impl<'a> NodeRun<'a> {
         }
         // The first node removes the token's file once the others have said that they are leaving.
         drop(token_keeper);
-        self.supervisor.stop_all(self.signal.unwrap_or(libc::SIGTERM));
+        // SIGTERM would make the processes wait for a checkpoint, which a failed job cannot write.
+        self.supervisor.stop_all(self.signal.unwrap_or(libc::SIGINT));
         self.report(true);
         while self.signal.is_none() && !self.rendezvous.may_leave() {
             if let Some(Notice::Interrupted(signal)) = self.supervisor.poll(TICK) {

@@ -42,6 +42,8 @@ const TICK: Duration = Duration::from_millis(50);
 const LONGEST_TICK: Duration = Duration::from_millis(500);
 /// How long a child gets to obey a signal when all are stopped.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same for SIGTERM, after which the children may first write a checkpoint.
+const TERM_TIMEOUT: Duration = crate::signals::GRACE.saturating_add(Duration::from_secs(3));
 /// How long a child may take to start listening. It is ample even on an emulated machine.
 const LISTEN_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -236,8 +238,9 @@ impl Supervisor {
                 supervised.stop(signal);
             }
             let start = Instant::now();
+            let timeout = if signal == libc::SIGTERM { TERM_TIMEOUT } else { STOP_TIMEOUT };
             while self.processes.iter().any(SupervisedProcess::is_running)
-                && start.elapsed() < STOP_TIMEOUT
+                && start.elapsed() < timeout
             {
                 if let Ok(message) = self.messages.recv_timeout(TICK) {
                     self.handle(message);

@@ -12,6 +12,7 @@ use super::options::ClientOptions;
 use super::session::{Session, SessionAction, SessionConfig};
 use crate::Error;
 use crate::status::{ClientStatus, Publisher};
+use crate::wire::Worker;
 use crate::workers::Workers;
 
 /// How long a shard is missing before the first log line says so.
@@ -78,7 +79,7 @@ impl ClientDriver {
         let links: Vec<_> = addresses.iter().cloned().enumerate().map(link).collect();
         let names = links.iter().map(|link| link.peer().to_owned()).collect();
         let config = SessionConfig {
-            rank: client.rank,
+            worker: Worker { index: client.rank, count: client.workers.map_or(0, Into::into) },
             layout: client.layout(),
             replay_memory: client.replay_memory,
             timeout: options.reconnect_timeout,

@@ -10,6 +10,7 @@ mod step;
 mod tensors;
 mod warm_start;
 
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -86,7 +87,6 @@ const MAX_CHUNK_WAIT: Duration = Duration::from_millis(20);
 /// ```
 pub struct Client {
     driver: SharedDriver,
-    rank: u32,
     layout: Layout,
     pool: Pool,
     router: Mutex<Router>,
@@ -103,7 +103,6 @@ impl Client {
         let driver = SharedDriver::start(driver)?;
         Ok(Self {
             driver,
-            rank: client.rank,
             layout: client.layout(),
             pool,
             router: Mutex::new(Router::new(random_u64())),
@@ -111,9 +110,30 @@ impl Client {
         })
     }
 
-    /// This trainer's number.
+    /// The rank whose push comes next. For a client with one rank, that is this trainer's number.
     pub fn rank(&self) -> u32 {
-        self.rank
+        self.driver.inspect().session.rank()
+    }
+
+    /// The ranks that this client computes, once it has joined. There are several only if the job has
+    /// fewer [workers](ClientOptions::workers) than ranks.
+    ///
+    /// Such a client ends each step once for each of its ranks, in order, with [`push`](Self::push),
+    /// [`load`](Self::load) or [`finish`](Self::finish). One pull may serve them all. The result has
+    /// the same bits as with a client for each rank, so a job may resume with other workers.
+    pub fn ranks(&self) -> Range<u32> {
+        self.driver.inspect().session.ranks()
+    }
+
+    /// The newest checkpoint that this client knows to be on every shard.
+    pub fn checkpoint(&self) -> Option<u64> {
+        self.driver.inspect().session.checkpoint()
+    }
+
+    /// Agrees to the checkpoints that any rank [requests](Step::requests_checkpoint). Any push may then
+    /// ask for the state, which must not be empty. Call this before [`join`](Self::join).
+    pub fn allow_extra_checkpoints(&mut self) {
+        self.driver.inspect().session.allows_extra_checkpoints = true;
     }
 
     /// The step to pull and push next.
@@ -381,7 +401,12 @@ impl Client {
         if !self.driver.enter().session.is_finished() {
             self.push_step(&Step::new(StepKind::Last), state)?;
         }
-        self.driver.enter().wait(|session| session.poll_finished())
+        let mut driver = self.driver.enter();
+        if !driver.session.is_finished() {
+            // The client's further ranks have yet to take the step.
+            return driver.session.job().map(drop);
+        }
+        driver.wait(|session| session.poll_finished())
     }
 
     /// Tells the shards that answer within three seconds that this rank has recorded its result.
@@ -418,8 +443,8 @@ impl Client {
         kind: FailureKind,
         cause: &str,
     ) -> Error {
-        let cause =
-            format!("rank {} ended the job at step {}: {cause}", self.rank, driver.session.step());
+        let (rank, step) = (driver.session.rank(), driver.session.step());
+        let cause = format!("rank {rank} ended the job at step {step}: {cause}");
         let failure = Failure::new(severity, cause).with_kind(kind);
         driver.session.abort(failure.clone());
         hang_up(driver);

@@ -1,7 +1,7 @@
 //! What a client needs to know before it dials.
 
 use std::collections::HashSet;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::thread;
 
 use outrigger_transport::Address;
@@ -26,8 +26,11 @@ pub struct ClientOptions {
     /// `sparse_shards`. A shard's second copy goes to another pserver. By default each shard counts as
     /// a pserver of its own.
     pub pservers: Option<NonZeroUsize>,
-    /// This trainer's number, from 0.
+    /// This trainer's number, from 0. Without `workers`, that is its rank.
     pub rank: u32,
+    /// How many trainer processes share the job's ranks. By default there is one for each rank. See
+    /// [`Client::ranks`](crate::Client::ranks).
+    pub workers: Option<NonZeroU32>,
     /// The bytes of past pushes to hold for a replay. The last two pushes are held whatever their size.
     pub replay_memory: u64,
     /// How many threads, the caller's included, move large transfers to and from different shards. By
@@ -56,6 +59,7 @@ impl ClientOptions {
             sparse_shards: Vec::new(),
             pservers: None,
             rank,
+            workers: None,
             replay_memory: default_replay_memory(1),
             io_threads: None,
         }

@@ -43,6 +43,10 @@ pub struct Step {
     pub has_more: bool,
     /// If this step ends a period, its checkpoint is not [skipped](crate::Period::AtLeast).
     pub insists_on_checkpoint: bool,
+    /// Asks for a checkpoint after the next step, whatever the period. It is written if all ranks
+    /// [allow](crate::Client::allow_extra_checkpoints) that. Unlike a save, this changes no step, so it
+    /// may depend on timing.
+    pub requests_checkpoint: bool,
 }
 
 /// A change to a table that runs no optimizer.

@@ -27,6 +27,8 @@ pub fn push(input: &mut FuzzInput<'_>, step: u64) -> (Push, u64) {
         .map(|table| hyperparameters(input, table))
         .collect();
     let close = Close {
+        requests_checkpoint: input.flag(),
+        agrees_to_checkpoint: input.flag(),
         may_skip_checkpoint: input.flag(),
         kind,
         samples: input.number(is_update.into()),

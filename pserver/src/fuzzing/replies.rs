@@ -44,7 +44,7 @@ pub fn play(input: FuzzInput<'_>) -> bool {
     let pool = Pool::new();
     let keys = Router::new(0).route(&[1, 2, 3], LAYOUT, &pool).unwrap();
     let config = SessionConfig {
-        rank: 0,
+        worker: Default::default(),
         layout: LAYOUT,
         replay_memory: 0,
         timeout: Duration::from_secs(20),
@@ -273,6 +273,7 @@ impl FuzzedShards<'_> {
                 let progress =
                     Some(Progress { is_last: input.byte() > 250, ..Progress::default() });
                 let pulled = Pulled {
+                    is_checkpoint_requested: input.flag(),
                     id: input.number(pull.id),
                     progress,
                     changed_rows,

@@ -151,6 +151,7 @@ impl FuzzedTrainers<'_> {
         let input = &mut self.input;
         let (version, rank) =
             (input.number(self.shard.version().unwrap_or(0)), input.number(rank) as u32);
+        let worker = crate::wire::Worker { index: rank, count: input.number(0) as u32 };
         match input.byte() % 16 {
             choice if choice == 1 || (is_first && choice == 0) => {
                 let (session_id, storage_id, first) =
@@ -158,7 +159,7 @@ impl FuzzedTrainers<'_> {
                 let copy = copy_place(input);
                 (
                     Request::Hello(Hello {
-                        rank,
+                        worker: Some(worker),
                         session_id,
                         storage_id,
                         first,
@@ -176,7 +177,7 @@ impl FuzzedTrainers<'_> {
                     ..LAYOUT.position(0)
                 };
                 let claim = Claim {
-                    rank,
+                    worker: Some(worker),
                     session_id: input.number(0),
                     position: Some(position),
                     run: input.flag().then(|| input.number(0)),
@@ -193,10 +194,10 @@ impl FuzzedTrainers<'_> {
                     (0..2).rev().map(|table| pushes::part(input, table, 230)).collect();
                 let body_len =
                     parts.iter().fold(0, |sum, part| part.rows.wrapping_mul(8).wrapping_add(sum));
-                let (wants_state, id, is_ahead) =
-                    (input.flag(), input.number(1), input.byte() % 2 == 1);
+                let (state_of, id, is_ahead) =
+                    (input.flag().then_some(rank), input.number(1), input.byte() % 2 == 1);
                 let version = version.wrapping_add(is_ahead.into());
-                (Request::Pull(Pull { version, parts, wants_state, id, is_ahead }), body_len)
+                (Request::Pull(Pull { version, parts, state_of, id, is_ahead }), body_len)
             }
             7 => {
                 let (table, after) =
@@ -208,7 +209,7 @@ impl FuzzedTrainers<'_> {
                 (Request::Inspect(Inspect { version, table: input.number(1) as u32 }), 0)
             }
             8 => (Request::List(Default::default()), 0),
-            9 if input.flag() => (Request::GoodbyeFromRank(rank), 0),
+            9 if input.flag() => (Request::Goodbye(worker), 0),
             9 if input.flag() => (Request::MayLeave(Default::default()), 0),
             9 if input.flag() => (Request::Echo(Default::default()), input.number(1)),
             9 => {

@@ -138,10 +138,11 @@ impl Shard {
     /// the disk is not away.
     fn lost_ranks(&self) -> Vec<u32> {
         let mut lost = Vec::new();
+        let awaited = || self.inboxes.values().filter_map(Inbox::awaited_worker);
         for (rank, slot) in self.ranks.iter() {
             if let RankConnection::AwaySince(since) = slot.connection
                 && self.is_overdue(since)
-                && !self.inboxes.values().any(|inbox| inbox.awaited_rank() == Some(rank))
+                && !awaited().any(|worker| self.ranks.of_worker(worker).contains(&rank))
             {
                 lost.push(rank);
             }
@@ -238,7 +239,7 @@ fn timed_out(cause: String) -> Failure {
 }
 
 /// Lists ranks for a message, such as `ranks 1, 4`.
-fn name_ranks(ranks: &[u32]) -> String {
+pub(super) fn name_ranks(ranks: &[u32]) -> String {
     let named: Vec<_> = ranks.iter().take(MAX_NAMED_RANKS).map(u32::to_string).collect();
     match ranks.len() {
         1 => format!("rank {}", named[0]),

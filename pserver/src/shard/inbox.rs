@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::ops::Range;
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
@@ -12,7 +13,7 @@ use super::{Shard, ShardAction, protocol_violation, pushes};
 use crate::memory::Reservation;
 use crate::store::ShardIdentity;
 use crate::wire::{
-    Failure, MAX_BLOB, MAX_FILE_CHUNK, MAX_ROWS, MAX_STATE_BYTES, PartHeader, Request,
+    Failure, MAX_BLOB, MAX_FILE_CHUNK, MAX_ROWS, MAX_STATE_BYTES, PartHeader, Request, Worker,
 };
 use crate::{Content, FailureKind, Job, Severity, Shape};
 
@@ -21,8 +22,8 @@ use crate::{Content, FailureKind, Job, Severity, Shape};
 /// A request moves from `announced` through `arriving` to `complete`.
 #[derive(Default)]
 pub struct Inbox {
-    /// The rank that a Claim or a Hello has given to this connection.
-    pub rank: Option<u32>,
+    /// The ranks that a Claim or a Hello has given to this connection. The range is never empty.
+    pub ranks: Option<Range<u32>>,
     pub host: Option<IpAddr>,
     /// Identifies the peer's process.
     pub incarnation: u64,
@@ -63,7 +64,7 @@ impl Inbox {
     pub fn receive_head(&mut self, head: &[u8], body_len: u64) -> Result<(), Failure> {
         let request =
             Request::from_head(head).ok_or_else(|| protocol_violation("an unknown request"))?;
-        self.role = match (self.rank, &request) {
+        self.role = match (&self.ranks, &request) {
             (None, Request::Status(_)) => PeerRole::StatusObserver,
             (None, Request::Echo(_)) => PeerRole::EchoObserver,
             (None, Request::Copy(_)) => PeerRole::CopyOwner,
@@ -93,18 +94,23 @@ impl Inbox {
         self.role == PeerRole::StatusObserver
     }
 
-    /// The rank in a Claim or a Hello that waits to be served.
-    pub fn awaited_rank(&self) -> Option<u32> {
-        match &self.complete {
-            Some((Request::Claim(claim), _)) => Some(claim.rank),
-            Some((Request::Hello(hello), _)) => Some(hello.rank),
-            _ => None,
-        }
+    /// The worker of a Claim or a Hello that waits to be served.
+    pub fn awaited_worker(&self) -> Option<Worker> {
+        self.complete.as_ref().and_then(|(request, _)| joining_worker(request))
     }
 
     /// Whether the waiting request is of a kind that only a checkpoint's write holds up.
     pub fn awaits_write(&self) -> bool {
         matches!(self.complete, Some((Request::List(_) | Request::Hello(_), _)))
+    }
+}
+
+/// The worker whose ranks this request would take, if it is a Claim or a Hello.
+pub fn joining_worker(request: &Request) -> Option<Worker> {
+    match request {
+        Request::Claim(claim) => Some(claim.worker.unwrap_or_default()),
+        Request::Hello(hello) => Some(hello.worker.unwrap_or_default()),
+        _ => None,
     }
 }
 
@@ -123,7 +129,7 @@ impl Shard {
         };
         let Some((request, body_len)) = inbox.announced.take_if(is_due) else { return Ok(()) };
 
-        let has_rank = inbox.rank.is_some();
+        let has_rank = inbox.ranks.is_some();
         let identity = self.state.identity().filter(|_| has_rank).map(|identity| &**identity);
         let lengths = buffer_lengths(&request, body_len, identity, self.config.memory_limit)?;
         if lengths.iter().try_fold(0u64, |sum, &len| sum.checked_add(len)) != Some(body_len) {

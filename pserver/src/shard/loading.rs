@@ -105,8 +105,8 @@ impl Shard {
         if rollback.version != version {
             // The checkpoint was damaged. As after a restart, every trainer must say Hello again.
             self.disconnect_ranks(None);
-        } else if let Ok(rank) = self.rank_of(rollback.requester) {
-            self.greet(rollback.requester, rank, true);
+        } else if let Ok(ranks) = self.ranks_of(rollback.requester) {
+            self.greet(rollback.requester, ranks.start, true);
         }
     }
 
@@ -121,10 +121,10 @@ impl Shard {
             );
         }
         self.ranks = RankTable::new(identity.job.trainers, self.now);
-        for rank in mem::take(&mut self.early_goodbyes) {
-            if store.progress.is_last && rank < identity.job.trainers {
-                self.ranks[rank].said_goodbye = true;
-            }
+        for worker in mem::take(&mut self.early_goodbyes) {
+            self.ranks
+                .of_worker(worker)
+                .for_each(|rank| self.ranks[rank].said_goodbye = store.progress.is_last);
         }
         self.metrics.ranks = vec![Default::default(); identity.job.trainers as usize];
     }
@@ -133,7 +133,7 @@ impl Shard {
     /// pushes. A connection with no rank has learnt nothing that a load makes untrue, so it stays
     /// open.
     pub(super) fn disconnect_ranks(&mut self, kept_connection: Option<ConnectionId>) {
-        for id in self.connections_where(|inbox| inbox.rank.is_some()) {
+        for id in self.connections_where(|inbox| inbox.ranks.is_some()) {
             if Some(id) != kept_connection {
                 self.close(id);
             }

@@ -1,11 +1,14 @@
 //! Joining and leaving: which job this is, who has which rank, and where a returning trainer resumes.
 
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 
 use outrigger_transport::{Buf, ConnectionId};
 
 use super::copies::KnownJob;
+use super::deadlines::name_ranks;
+use super::inbox::joining_worker;
 use super::ranks::RankConnection;
 use super::state::Rollback;
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
@@ -16,7 +19,7 @@ use crate::storage::DiskTask;
 use crate::store::{ShardIdentity, Store};
 use crate::wire::{
     self, Checked, Claim, Describe, Described, Failure, Farewell, Greeted, Hello, Listed, Reply,
-    Request, RunInfo, ShardPosition,
+    Request, RunInfo, ShardPosition, Worker,
 };
 use crate::{FailureKind, Job, Severity};
 
@@ -58,7 +61,7 @@ impl Shard {
         self.reply(id, Reply::Checked(Checked { run, folder, version, held_shards }), Vec::new())
     }
 
-    /// Gives the trainer its rank. A vacant shard first fetches its second copy or, if there is none,
+    /// Gives the trainer its ranks. A vacant shard first fetches its second copy or, if there is none,
     /// writes version 0 of the trainer's job.
     pub(super) fn claim(
         &mut self,
@@ -67,11 +70,12 @@ impl Shard {
         body: &[Buf],
     ) -> DispatchResult {
         let (job, position) = decode_claim(claim, body)?;
+        let worker = claim.worker.unwrap_or_default();
         match self.known_job(id, position.index, claim.copy.as_ref())? {
             KnownJob::NotYet => return Ok(Dispatch::Deferred),
             KnownJob::None => {
                 self.check_job_fits(&job, position)?;
-                self.choose_holder(id, claim.rank, claim.copy.as_ref(), position.index)?;
+                self.choose_holder(id, worker.index, claim.copy.as_ref(), position.index)?;
                 let storage_id = self.config.new_storage_id;
                 let run = claim.run.unwrap_or(storage_id);
                 let identity = Arc::new(ShardIdentity { job, position, storage_id, run });
@@ -85,11 +89,11 @@ impl Shard {
                 }
             }
         }
-        self.choose_holder(id, claim.rank, claim.copy.as_ref(), position.index)?;
+        self.choose_holder(id, worker.index, claim.copy.as_ref(), position.index)?;
         if !self.has_fetched() || (claim.fetch_elsewhere && self.fetch_elsewhere(id, claim)?) {
             return Ok(Dispatch::Deferred);
         }
-        self.assign_rank(id, claim.rank, claim.session_id)?;
+        self.assign_ranks(id, self.ranks.of_worker(worker), claim.session_id)?;
         Ok(Dispatch::Done)
     }
 
@@ -142,7 +146,7 @@ impl Shard {
         Ok(())
     }
 
-    /// Gives a returning trainer its rank, and rolls back if its replay cannot start at this version.
+    /// Gives a returning trainer its ranks, and rolls back if its replay cannot start at this version.
     pub(super) fn hello(&mut self, id: ConnectionId, hello: &Hello) -> DispatchResult {
         let (own_index, version) = match self.known_job(id, hello.shard, hello.copy.as_ref())? {
             KnownJob::NotYet => return Ok(Dispatch::Deferred),
@@ -161,12 +165,14 @@ impl Shard {
             }
             _ => return Err(self.wrong_folder_failure("no longer holds this job's checkpoints")),
         };
-        let (rank, replayable) = (hello.rank, hello.first..=hello.step);
+        let worker = hello.worker.unwrap_or_default();
+        let (ranks, replayable) = (self.ranks.of_worker(worker), hello.first..=hello.step);
         if replayable.is_empty() {
             return Err(protocol_violation("a range that ends before it starts"));
         }
-        let session_id = self.ranks.get(rank).and_then(|slot| slot.session_id);
-        if session_id.is_some_and(|session_id| session_id != hello.session_id) {
+        let is_taken =
+            |&rank: &u32| self.ranks[rank].session_id.is_some_and(|id| id != hello.session_id);
+        if let Some(rank) = ranks.clone().find(is_taken) {
             return Err(Failure::new(
                 Severity::Fatal,
                 format!(
@@ -175,7 +181,7 @@ impl Shard {
             ));
         }
         let has_replay_gap = !replayable.contains(&version);
-        self.choose_holder(id, rank, hello.copy.as_ref(), own_index)?;
+        self.choose_holder(id, worker.index, hello.copy.as_ref(), own_index)?;
         // A rollback would drop the rows that a checkpoint may still need.
         if !self.has_fetched() || (has_replay_gap && self.write.is_some()) {
             return Ok(Dispatch::Deferred);
@@ -184,15 +190,14 @@ impl Shard {
         if self.unstored_last_version().is_some() {
             return Ok(Dispatch::Deferred);
         }
-        self.assign_rank(id, rank, hello.session_id)?;
+        self.assign_ranks(id, ranks.clone(), hello.session_id)?;
         if has_replay_gap && let Some(&checkpoint) = self.checkpoints.range(replayable).next_back()
         {
-            tracing::info!(
-                "rank {rank} cannot go on from step {version}; loading step {checkpoint}"
-            );
+            let ranks = name_ranks(&Vec::from_iter(ranks));
+            tracing::info!("{ranks} cannot go on from step {version}; loading step {checkpoint}");
             self.roll_back(Rollback { requester: id, version: checkpoint });
         } else {
-            self.greet(id, rank, has_replay_gap);
+            self.greet(id, ranks.start, has_replay_gap);
         }
         Ok(Dispatch::Done)
     }
@@ -200,13 +205,8 @@ impl Shard {
     /// Whether `request` would take a rank that a later connection has had. The sender may have
     /// died while the request was on its way. If the sender is still alive, it dials again.
     pub(super) fn is_superseded(&self, id: ConnectionId, request: &Request) -> bool {
-        let rank = match request {
-            Request::Claim(claim) => claim.rank,
-            Request::Hello(hello) => hello.rank,
-            _ => return false,
-        };
-        let newest = self.ranks.get(rank).and_then(|slot| slot.newest_connection);
-        newest.is_some_and(|newest| newest > id)
+        let Some(worker) = joining_worker(request) else { return false };
+        self.ranks.of_worker(worker).any(|rank| self.ranks[rank].newest_connection > Some(id))
     }
 
     /// The failure for a folder that holds the wrong checkpoints. `problem` is a clause about the
@@ -219,36 +219,47 @@ impl Shard {
         Failure::new(Severity::Fatal, cause)
     }
 
-    /// Gives a rank to the trainer on this connection. What the rank sent before no longer counts.
-    fn assign_rank(&mut self, id: ConnectionId, rank: u32, session_id: u64) -> Result<(), Failure> {
-        if self.rank_of(id).is_ok_and(|earlier| earlier != rank) {
-            return Err(protocol_violation("two ranks on one connection"));
+    /// Gives ranks to the trainer on this connection. What those ranks sent before no longer counts.
+    fn assign_ranks(
+        &mut self,
+        id: ConnectionId,
+        ranks: Range<u32>,
+        session_id: u64,
+    ) -> Result<(), Failure> {
+        if self.ranks_of(id).is_ok_and(|earlier| earlier != ranks) {
+            return Err(protocol_violation("two workers on one connection"));
         }
-        let slot =
-            self.ranks.get(rank).ok_or_else(|| protocol_violation("a rank outside the job"))?;
+        if ranks.is_empty() {
+            return Err(protocol_violation("a worker outside the job"));
+        }
         // A Hello that follows a Claim on the same connection is not a reconnection.
-        let is_reconnection = slot.newest_connection.is_some_and(|old| old != id);
-        if let RankConnection::Connected(old) = slot.connection
-            && old != id
-        {
-            self.close(old);
+        let is_reconnection =
+            self.ranks[ranks.start].newest_connection.is_some_and(|old| old != id);
+        for rank in ranks.clone() {
+            if let RankConnection::Connected(old) = self.ranks[rank].connection
+                && old != id
+            {
+                self.close(old);
+            }
         }
         self.drop_staged_chunks(id);
-        let slot = &mut self.ranks[rank];
-        slot.session_id = Some(session_id);
-        slot.newest_connection = Some(id);
-        slot.connection = RankConnection::Connected(id);
-        slot.said_goodbye = false;
-        slot.take_push();
         let inbox = self.inboxes.get_mut(&id).expect("the request came on an open connection");
-        inbox.rank = Some(rank);
+        for rank in ranks.clone() {
+            let slot = &mut self.ranks[rank];
+            slot.session_id = Some(session_id);
+            slot.newest_connection = Some(id);
+            slot.connection = RankConnection::Connected(id);
+            slot.said_goodbye = false;
+            slot.take_push();
+            self.metrics.note_join(rank, inbox.host, is_reconnection && rank == ranks.start);
+        }
+        inbox.ranks = Some(ranks);
         inbox.pulls.clear();
         inbox.reported_checkpoints.clear();
-        self.metrics.note_join(rank, inbox.host, is_reconnection);
         Ok(())
     }
 
-    /// Answers a Hello.
+    /// Answers the Hello of the worker whose first rank is `rank`.
     pub(super) fn greet(&mut self, id: ConnectionId, rank: u32, has_replay_gap: bool) {
         let greeted = Greeted {
             version: self.state.expect_loaded().store.version(),
@@ -261,7 +272,7 @@ impl Shard {
 
     /// Names the shard's checkpoints, once the shard has reached `version` and is writing none.
     pub(super) fn list(&mut self, id: ConnectionId, version: u64) -> DispatchResult {
-        self.rank_of(id)?;
+        self.ranks_of(id)?;
         if self.write.is_some()
             || self.unstored_last_version().is_some()
             || self.state.expect_loaded().store.version() < version
@@ -286,14 +297,16 @@ impl Shard {
             .collect()
     }
 
-    /// Records a rank's goodbye. A finished shard ends once every rank has said goodbye.
-    pub(super) fn goodbye(&mut self, id: ConnectionId, rank: u32) -> DispatchResult {
+    /// Records a worker's goodbye. A finished shard ends once every rank has said goodbye.
+    pub(super) fn goodbye(&mut self, id: ConnectionId, worker: Worker) -> DispatchResult {
         self.close_gently(id, Some(self.may_leave_reply()));
-        if self.is_finished() && self.ranks.get(rank).is_some() {
-            self.ranks[rank].said_goodbye = true;
+        if self.is_finished() {
+            self.ranks.of_worker(worker).for_each(|rank| self.ranks[rank].said_goodbye = true);
             self.end_if_all_have_left();
-        } else if self.state.identity().is_none() && rank < Job::MAX_TRAINERS {
-            self.early_goodbyes.insert(rank);
+        } else if self.state.identity().is_none()
+            && self.early_goodbyes.len() < Job::MAX_TRAINERS as usize
+        {
+            self.early_goodbyes.push(worker);
         }
         Ok(Dispatch::Done)
     }
@@ -326,8 +339,8 @@ fn decode_claim(claim: &Claim, body: &[Buf]) -> Result<(Job, ShardPosition), Fai
     let job = Job::decode(body.first().map_or(&[], |job| job)).map_err(usage_failure)?;
     let position = claim.position.filter(ShardPosition::is_valid);
     let position = position.ok_or_else(|| protocol_violation("an impossible place"))?;
-    if claim.rank >= job.trainers {
-        return Err(protocol_violation("a rank outside the job"));
+    if claim.worker.unwrap_or_default().ranks(job.trainers).is_empty() {
+        return Err(protocol_violation("a worker outside the job"));
     }
     Ok((job, position))
 }

@@ -29,17 +29,18 @@ mod uploads;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message};
 
 use crate::storage::{DiskDone, DiskTask, HeldTask};
 use crate::store::{Allocator, RowSums};
-use crate::wire::{Failure, List, Reply, Request};
+use crate::wire::{Failure, List, Reply, Request, Worker};
 use crate::workers::Workers;
 use crate::{Error, Origin, Severity};
 use copies::{CopyState, FetchState};
-use deadlines::Deadlines;
+use deadlines::{Deadlines, name_ranks};
 use inbox::Inbox;
 use metrics::ShardMetrics;
 use pulls::HasRoom;
@@ -94,10 +95,12 @@ pub struct Shard {
     uploads: UploadState,
     /// Until this time, the shard asks the ranks to skip periodic checkpoints.
     pause_end: Instant,
+    /// The present or the next version, if some rank asked for a checkpoint in the step before it.
+    checkpoint_request: Option<u64>,
     /// The job's last version, once this process has seen it.
     last_version: Option<u64>,
-    /// The ranks that said goodbye while the shard had no job. It may yet fetch a finished one.
-    early_goodbyes: BTreeSet<u32>,
+    /// The workers that said goodbye while the shard had no job. It may yet fetch a finished one.
+    early_goodbyes: Vec<Worker>,
     inboxes: BTreeMap<ConnectionId, Inbox>,
     /// Has no ranks until the shard has a job.
     ranks: RankTable,
@@ -134,8 +137,9 @@ impl Shard {
             copies: CopyState::default(),
             uploads: UploadState::default(),
             pause_end: now,
+            checkpoint_request: None,
             last_version: None,
-            early_goodbyes: BTreeSet::new(),
+            early_goodbyes: Vec::new(),
             inboxes: BTreeMap::new(),
             ranks: RankTable::default(),
             deadlines: Deadlines::new(now),
@@ -212,7 +216,7 @@ impl Shard {
     }
 
     pub fn has_rank(&self, id: ConnectionId) -> bool {
-        self.inboxes.get(&id).is_some_and(|inbox| inbox.rank.is_some())
+        self.inboxes.get(&id).is_some_and(|inbox| inbox.ranks.is_some())
     }
 
     pub fn has_ended(&self) -> bool {
@@ -292,16 +296,16 @@ impl Shard {
     }
 
     fn handle_lost(&mut self, id: ConnectionId, cause: &Disconnect) {
-        let Some(rank) = self.remove_connection(id) else { return };
+        let Some(ranks) = self.remove_connection(id) else { return };
         // This host lacks something that the transport needs, so a new connection would fail too.
         if let Disconnect::Unavailable(problem) = cause {
             return self.abort(self.own_failure(Severity::Usage, problem));
         }
         if self.last_version.is_none() {
-            tracing::warn!("lost rank {rank}: {cause}");
+            tracing::warn!("lost {}: {cause}", name_ranks(&Vec::from_iter(ranks.clone())));
         }
         if let Disconnect::Damaged(_) = cause {
-            let slot = &mut self.ranks[rank];
+            let slot = &mut self.ranks[ranks.start];
             slot.unreported_damaged_frames = slot.unreported_damaged_frames.saturating_add(1);
             self.metrics.damaged_frames += 1;
         }
@@ -377,7 +381,7 @@ impl Shard {
             },
             Request::Hello(hello) => self.hello(id, hello),
             Request::List(list) => self.list(id, list.version),
-            Request::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
+            Request::Goodbye(worker) => self.goodbye(id, *worker),
             Request::MayLeave(_) => self.reply(id, self.may_leave_reply(), Vec::new()),
             Request::Echo(empty) => self.reply(id, Reply::Echoed(*empty), body.to_vec()),
             Request::Status(_) => self.report(id),
@@ -387,17 +391,17 @@ impl Shard {
             Request::Scan(scan) => self.scan(id, scan),
             Request::Inspect(inspect) => self.inspect(id, inspect),
             Request::Abort(failure) => {
-                let rank = self.rank_of(id)?;
+                let rank = self.ranks_of(id)?.start;
                 self.abort(failure.clone().heard_from(Origin::Rank(rank)));
                 Ok(Dispatch::Done)
             }
         }
     }
 
-    /// The rank that a connection holds. Only a shard that has a job gives out ranks.
-    fn rank_of(&self, id: ConnectionId) -> Result<u32, Failure> {
-        let rank = self.inboxes.get(&id).and_then(|inbox| inbox.rank);
-        rank.ok_or_else(|| protocol_violation("it has no rank"))
+    /// The ranks that a connection holds. Only a shard that has a job gives out ranks.
+    fn ranks_of(&self, id: ConnectionId) -> Result<Range<u32>, Failure> {
+        let ranks = self.inboxes.get(&id).and_then(|inbox| inbox.ranks.clone());
+        ranks.ok_or_else(|| protocol_violation("it has no rank"))
     }
 
     fn send(&mut self, id: ConnectionId, reply: Reply, body: Vec<Buf>) {
@@ -428,16 +432,16 @@ impl Shard {
         self.actions.push_back(ShardAction::Close(id));
     }
 
-    /// Forgets a connection, and gives the rank that it held. A complete push of that rank still
+    /// Forgets a connection, and gives the ranks that it held. A complete push of such a rank still
     /// counts, until the rank connects again.
-    fn remove_connection(&mut self, id: ConnectionId) -> Option<u32> {
+    fn remove_connection(&mut self, id: ConnectionId) -> Option<Range<u32>> {
         let inbox = self.inboxes.remove(&id)?;
         if !inbox.is_observer() {
             self.deadlines.last_trainer_seen = self.now;
         }
-        let rank = inbox.rank?;
-        self.ranks[rank].disconnect(id, self.now);
-        Some(rank)
+        let ranks = inbox.ranks?;
+        ranks.clone().for_each(|rank| self.ranks[rank].disconnect(id, self.now));
+        Some(ranks)
     }
 
     /// Ends the job, for a fault of this shard's own that a restart would meet again.

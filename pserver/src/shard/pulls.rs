@@ -29,7 +29,8 @@ pub type HasRoom<'a> = &'a dyn Fn(ConnectionId) -> bool;
 pub struct OpenPull {
     id: u64,
     version: u64,
-    wants_state: bool,
+    /// The rank whose state the last reply brings, if any.
+    state_of: Option<u32>,
     sparse_parts: Vec<SparsePart>,
     /// The table and the plane of each dense part that has not been sent whole. Their values follow
     /// all rows.
@@ -58,7 +59,7 @@ impl OpenPull {
 
     /// Whether the last reply needs only the dense tables and the changed rows.
     fn can_finish_early(&self) -> bool {
-        self.has_sent_all_rows() && !self.wants_state
+        self.has_sent_all_rows() && self.state_of.is_none()
     }
 
     /// The next chunk of the dense parts, if it has been staged.
@@ -122,7 +123,6 @@ impl OpenPull {
         &mut self,
         store: &Store,
         progress: Progress,
-        rank: u32,
         body: &mut Vec<Buf>,
     ) -> Result<Pulled, Error> {
         for &(table, plane) in &self.dense_parts {
@@ -136,9 +136,7 @@ impl OpenPull {
                 body.extend(part.changed_rows(store, UpdateNumber::after(progress.updates))?);
             }
         }
-        if self.wants_state {
-            body.extend(store.states.get(&rank).cloned());
-        }
+        body.extend(self.state_of.and_then(|rank| store.states.get(&rank)).cloned());
         Ok(Pulled { id: self.id, progress: Some(progress), changed_rows, ..Pulled::default() })
     }
 }
@@ -171,7 +169,7 @@ impl SparsePart {
 impl Shard {
     /// Accepts a pull once the shard is at its version or, for a pull ahead, at the one before.
     pub(super) fn pull(&mut self, id: ConnectionId, pull: &Pull, keys: &[Buf]) -> DispatchResult {
-        self.rank_of(id)?;
+        self.ranks_of(id)?;
         let store = &self.state.expect_loaded().store;
         let may_begin = pull.is_ahead && store.version() + 1 == pull.version;
         if store.version() != pull.version && !may_begin {
@@ -201,8 +199,8 @@ impl Shard {
         if open.len() >= MAX_PULLS {
             return Err(protocol_violation("too many pulls in flight"));
         }
-        let Pull { id, version, wants_state, .. } = *pull;
-        open.push(OpenPull { id, version, wants_state, sparse_parts, dense_parts, sent_chunks: 0 });
+        let Pull { id, version, state_of, .. } = *pull;
+        open.push(OpenPull { id, version, state_of, sparse_parts, dense_parts, sent_chunks: 0 });
         Ok(Dispatch::Done)
     }
 
@@ -280,15 +278,15 @@ impl Shard {
         let is_last_unstored = self.unstored_last_version().is_some();
         let inbox = self.inboxes.get_mut(&id).expect("the connection is open");
         let (rank, mut pull) =
-            (inbox.rank.expect("only a rank may pull"), inbox.pulls.remove(index));
-        let mut pulled =
-            pull.finish(&self.state.expect_loaded().store, progress, rank, &mut body)?;
+            (inbox.ranks.as_ref().expect("only a rank may pull").start, inbox.pulls.remove(index));
+        let mut pulled = pull.finish(&self.state.expect_loaded().store, progress, &mut body)?;
         if inbox.reported_checkpoints != self.checkpoints && !is_last_unstored {
             inbox.reported_checkpoints.clone_from(&self.checkpoints);
             pulled.checkpoints = self.listed_versions();
         }
         pulled.is_writing = self.is_writing() || is_last_unstored;
         (pulled.wants_pause, pulled.is_uploading) = (self.wants_pause(), self.is_uploading());
+        pulled.is_checkpoint_requested = self.checkpoint_request == Some(progress.version);
         for SparsePart { table, keys, rows, .. } in pull.sparse_parts {
             self.ranks[rank].hints.insert(table, RowHints { keys, rows: rows.freeze() });
         }

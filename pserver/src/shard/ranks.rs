@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 use std::time::Instant;
 
 use outrigger_transport::ConnectionId;
 
 use crate::StepKind;
 use crate::store::{RankPush, RowHints};
+use crate::wire::{Close, Worker};
 
 /// What a shard knows of one rank of its job.
 pub struct RankSlot {
@@ -24,8 +25,8 @@ pub struct RankSlot {
     /// By table, where the rank's latest pull found its rows. A push of the same keys reuses that.
     pub hints: BTreeMap<usize, RowHints>,
     pub said_goodbye: bool,
-    /// Whether the rank's closed push asks that its step's checkpoint is not uploaded.
-    pub skips_upload: bool,
+    /// The closing message of the rank's latest push, for what it says about checkpoints.
+    pub close: Close,
     /// The rank's connections that a damaged frame ended, since its trainer was last told of them.
     pub unreported_damaged_frames: u32,
 }
@@ -37,8 +38,8 @@ pub enum RankConnection {
     AwaySince(Instant),
 }
 
-/// One slot for each rank of the job. Indexing panics for a rank outside the job, so a number that
-/// a peer has sent goes through `get`.
+/// One slot for each rank of the job. Indexing panics for a rank outside the job, so what a peer
+/// has sent goes through `of_worker`.
 #[derive(Default)]
 pub struct RankTable(Vec<RankSlot>);
 
@@ -64,14 +65,15 @@ impl RankTable {
             closed_as: None,
             hints: BTreeMap::new(),
             said_goodbye: false,
-            skips_upload: false,
+            close: Close::default(),
             unreported_damaged_frames: 0,
         };
         Self((0..trainers).map(empty).collect())
     }
 
-    pub fn get(&self, rank: u32) -> Option<&RankSlot> {
-        self.0.get(rank as usize)
+    /// The ranks of a worker. There are none if the job has no such worker.
+    pub fn of_worker(&self, worker: Worker) -> Range<u32> {
+        worker.ranks(self.0.len() as u32)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u32, &RankSlot)> {

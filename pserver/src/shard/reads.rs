@@ -10,7 +10,7 @@ use crate::{Content, Error};
 
 impl Shard {
     pub(super) fn scan(&mut self, id: ConnectionId, scan: &Scan) -> DispatchResult {
-        self.rank_of(id)?;
+        self.ranks_of(id)?;
         let LoadedTables { store, activity, key_orders, .. } = self.state.expect_loaded();
         if store.version() != scan.version {
             return Ok(Dispatch::Deferred);
@@ -57,7 +57,7 @@ impl Shard {
     }
 
     pub(super) fn inspect(&mut self, id: ConnectionId, inspect: &Inspect) -> DispatchResult {
-        self.rank_of(id)?;
+        self.ranks_of(id)?;
         let store = &self.state.expect_loaded().store;
         if store.version() != inspect.version {
             return Ok(Dispatch::Deferred);

@@ -10,14 +10,16 @@ use crate::wire::{Failure, Push};
 use crate::{Error, Severity, StepKind};
 
 impl Shard {
-    /// Adds one message to its rank's push. The last message of the last rank begins the step.
+    /// Adds one message to the push of the connection's first rank that has not closed its own. The
+    /// last message of the last rank begins the step.
     pub(super) fn push(&mut self, id: ConnectionId, push: &Push, body: &[Buf]) -> DispatchResult {
-        let rank = self.rank_of(id)?;
-        let (store, slot) = (&self.state.expect_loaded().store, &mut self.ranks[rank]);
-        if push.step < store.version() || slot.closed_as.is_some() {
+        let (ranks, store) = (self.ranks_of(id)?, &self.state.expect_loaded().store);
+        let rank = ranks.clone().find(|&rank| self.ranks[rank].closed_as.is_none());
+        let Some(rank) = rank.filter(|_| push.step >= store.version()) else {
             // This is a replay of a push that has already counted.
             return Ok(Dispatch::Done);
-        }
+        };
+        let slot = &mut self.ranks[rank];
         if store.progress.is_last {
             return Err(protocol_violation("a push after the last step"));
         }
@@ -30,7 +32,7 @@ impl Shard {
             slot.closed_as = Some(pushes::kind_of(close, &slot.push, store)?);
             slot.push.has_more = close.has_more;
             slot.push.may_skip_checkpoint = close.may_skip_checkpoint;
-            slot.skips_upload = close.skip_upload;
+            slot.close = close;
             slot.push.samples = close.samples;
             slot.push.state = body.last().cloned().unwrap_or_default();
             for (table, hints) in std::mem::take(&mut slot.hints) {
@@ -38,8 +40,11 @@ impl Shard {
                     part.rows = (*part.keys == *hints.keys).then_some(hints.rows);
                 }
             }
-            self.metrics.note_push(rank, self.now);
-            self.begin_step_if_ready();
+            // A worker's ranks are all as late as its last one.
+            if rank + 1 == ranks.end {
+                ranks.for_each(|rank| self.metrics.note_push(rank, self.now));
+                self.begin_step_if_ready();
+            }
         }
         Ok(Dispatch::Done)
     }
@@ -69,9 +74,11 @@ impl Shard {
         {
             return;
         }
-        if makes_checkpoint && self.ranks.iter().all(|(_, slot)| !slot.skips_upload) {
+        if makes_checkpoint && self.ranks.iter().all(|(_, slot)| !slot.close.skip_upload) {
             self.plan_upload(step + 1);
         }
+        let is_requested = self.ranks.iter().any(|(_, slot)| slot.close.requests_checkpoint);
+        self.checkpoint_request = is_requested.then_some(step + 1);
         self.metrics.begin_step(self.now);
         let pushes = self.ranks.take_pushes();
         let urgent = self.note_changes(&pushes);
@@ -87,7 +94,8 @@ impl Shard {
         let period = store.identity.job.checkpoint_period.steps();
         let is_skipped = !kind.always_makes_checkpoint()
             && self.ranks.iter().all(|(_, slot)| slot.push.may_skip_checkpoint);
-        kind.may_make_checkpoint(store.version(), period) && !is_skipped
+        let is_extra = self.ranks.iter().all(|(_, slot)| slot.close.agrees_to_checkpoint);
+        is_extra || (kind.may_make_checkpoint(store.version(), period) && !is_skipped)
     }
 
     /// Describes the first difference between the hyperparameters of the ranks that have samples.

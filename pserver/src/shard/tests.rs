@@ -142,7 +142,7 @@ impl Harness {
 /// The Hello of a trainer that is at `step`, and holds no earlier push.
 fn hello(rank: u32, step: u64) -> Request {
     Request::Hello(Hello {
-        rank,
+        worker: Some(wire::Worker { index: rank, count: 0 }),
         session_id: 0,
         storage_id: 0,
         first: step,

@@ -70,13 +70,15 @@ const STALLS: &str = "a task stalls because the holder is away";
 const LOSES_DISK_SENDING: &str = "a disk is lost while its shard waits for the holder";
 const LOSES_DISK_HOLDING: &str = "a holder's disk is lost while an owner waits for it";
 const LOSES_AGAIN: &str = "a disk is lost after an earlier loss has healed";
+const DIES_BETWEEN_RANKS: &str = "a trainer dies when only some of its ranks have pushed";
+const DIES_IN_EXTRA: &str = "a shard dies while it writes a checkpoint that a rank has requested";
 const HEALS_ALONE: &str = "a loss heals while the trainers are frozen";
 const DIES_RESTORING: &str = "a process dies while a shard is restored";
 const GOES_BACK_TO_STORE: &str = "a running shard fetches the object store's older versions";
 const AWAITS_LAST_UPLOAD: &str = "a process dies while the last version waits for the object store";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 61] = [
+pub const CASES: [&str; 63] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -135,6 +137,8 @@ pub const CASES: [&str; 61] = [
     LOSES_DISK_HOLDING,
     LOSES_AGAIN,
     HEALS_ALONE,
+    DIES_BETWEEN_RANKS,
+    DIES_IN_EXTRA,
     DIES_RESTORING,
     GOES_BACK_TO_STORE,
     AWAITS_LAST_UPLOAD,
@@ -148,7 +152,7 @@ impl World {
         })
     }
 
-    fn trainers(&self) -> impl Iterator<Item = &SimulatedTrainer> {
+    pub fn trainers(&self) -> impl Iterator<Item = &SimulatedTrainer> {
         self.processes.values().filter_map(|process| match &process.program {
             Program::Trainer(trainer) => Some(&**trainer),
             Program::Pserver(_) => None,
@@ -164,7 +168,7 @@ impl World {
     }
 
     fn has_a_trainer_exited(&self) -> bool {
-        self.done.iter().any(|role| matches!(role, Role::Rank(_)))
+        self.done.iter().any(|role| matches!(role, Role::Worker(_)))
     }
 
     /// Records each case that is paired with `true`.
@@ -254,19 +258,19 @@ impl World {
         self.note([(CLEARS_COPYING, shard.copying().is_some_and(|from| (from..step).any(clears)))]);
         let Machine { durable_checkpoints, furthest_version, .. } = &self.machines[pserver.index];
         let (period, written) = (self.scenario.period.steps(), shard.writing());
-        let is_due = step.is_multiple_of(period) && !durable_checkpoints.contains(&step);
+        let lacks_it = !durable_checkpoints.contains(&step) && written != Some(step);
         let is_on_another_disk =
             self.machines.iter().any(|it| it.durable_checkpoints.contains(&step));
         let is_excused = shard.has_ended()
             || self.plan.has_damaged()
             || self.plan.has_fired(Fault::SecondProcess);
         assert!(
-            !(is_due && written != Some(step) && is_on_another_disk) || is_excused,
+            !(lacks_it && is_on_another_disk) || is_excused,
             "a shard has skipped a checkpoint that another shard has"
         );
         let is_before_another = |version| durable_checkpoints.last() > Some(&version);
         self.note([
-            (SKIPS, is_due && written != Some(step) && step == *furthest_version),
+            (SKIPS, lacks_it && step.is_multiple_of(period) && step == *furthest_version),
             (FILLS_IN, written.is_some_and(is_before_another) && !self.plan.has_damaged()),
         ]);
         if step >= self.machines[pserver.index].furthest_version.min(workload.steps) {
@@ -356,14 +360,19 @@ impl World {
         match &self.processes[&pid].program {
             Program::Pserver(pserver) => {
                 let is_past = |version| self.trainers().any(|trainer| trainer.step() > version);
+                let is_extra = |version: u64| {
+                    !version.is_multiple_of(period)
+                        && self.scenario.workload.kind(version - 1) == StepKind::Update
+                };
                 let is_doubled = |one: &SimulatedTrainer| {
-                    self.trainers().filter(|other| other.rank == one.rank).count() > 1
+                    self.trainers().filter(|other| other.worker == one.worker).count() > 1
                 };
                 self.note([
                     (DIES_WRITING, pserver.writing().is_some_and(is_past)),
                     (DIES_SAVING, self.trainers().any(SimulatedTrainer::is_waiting_until_saved)),
                     (DIES_AHEAD, self.trainers().any(SimulatedTrainer::has_pull_ahead)),
                     (DIES_COPYING, pserver.is_appending()),
+                    (DIES_IN_EXTRA, pserver.writing().is_some_and(is_extra)),
                     (DOUBLED_AT_RESTART, self.trainers().any(is_doubled)),
                 ]);
             }
@@ -374,7 +383,8 @@ impl World {
                 self.note([
                     (DIES_PUSHING, step.is_multiple_of(period) && is_unapplied),
                     (DIES_STREAMING, self.pservers().any(|it| it.driver.shard.has_staged_chunks())),
-                    (EMPTY_RANK, trainer.rank == 3),
+                    (EMPTY_RANK, trainer.ranks.contains(&3)),
+                    (DIES_BETWEEN_RANKS, trainer.is_between_ranks()),
                 ]);
             }
         }

@@ -39,7 +39,7 @@ impl World {
         let machine = self.rng.below(self.machines.len());
         match fault {
             Fault::KilledShard => self.kill_one(|role| role == Role::Shard(machine)),
-            Fault::KilledTrainer => self.kill_one(|role| matches!(role, Role::Rank(_))),
+            Fault::KilledTrainer => self.kill_one(|role| matches!(role, Role::Worker(_))),
             Fault::KilledSeveral => self.kill_several(),
             Fault::PowerLoss => {
                 self.kill_one(|role| role == Role::Shard(machine));
@@ -70,6 +70,7 @@ impl World {
             }
             Fault::DamagedFile => self.damage_file(machine),
             Fault::LostDisk => self.lose_disk(machine),
+            Fault::OtherWorkers => self.change_workers(),
             Fault::SecondProcess => self.start_second_trainer(),
             Fault::StoreOutage => self.begin_store_outage(),
             Fault::LostSeveralDisks => self.lose_several_disks(),
@@ -103,14 +104,28 @@ impl World {
         pserver.hang_disk(self.now)
     }
 
-    /// Starts a second process for a rank. The first trainer of the rank goes on running, freezes
+    /// Replaces all trainers by another number of them, while the pservers run on.
+    fn change_workers(&mut self) -> bool {
+        let workers = Self::choose_workers(self.scenario.workload.trainers, &mut self.rng);
+        if workers == self.workers || !self.done.is_empty() || !self.plan.doubled_workers.is_empty()
+        {
+            return false;
+        }
+        while self.kill_one(|role| matches!(role, Role::Worker(_))) {}
+        self.starts.retain(|(_, role)| matches!(role, Role::Shard(_)));
+        self.workers = workers;
+        (0..workers.get()).for_each(|worker| self.restart_later(Role::Worker(worker)));
+        true
+    }
+
+    /// Starts a second process for a worker. The first one goes on running, freezes
     /// for a while, or stays frozen until some process has finished.
     fn start_second_trainer(&mut self) -> bool {
-        let Some(pid) = self.pick_process(|role| matches!(role, Role::Rank(_))) else {
+        let Some(pid) = self.pick_process(|role| matches!(role, Role::Worker(_))) else {
             return false;
         };
-        let role @ Role::Rank(rank) = self.processes[&pid].role() else { unreachable!() };
-        self.plan.doubled_ranks.push(rank);
+        let role @ Role::Worker(worker) = self.processes[&pid].role() else { unreachable!() };
+        self.plan.doubled_workers.push(worker);
         match self.rng.below(3) {
             0 => self.freeze(pid),
             1 => {

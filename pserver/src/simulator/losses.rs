@@ -9,6 +9,7 @@ use outrigger_disk::Files;
 
 use super::machine;
 use super::plan::Fault;
+use super::trainer::StoredJob;
 use super::world::{Role, World};
 use crate::checkpoint::names;
 use crate::store::Store;
@@ -89,14 +90,19 @@ impl World {
     }
 
     fn freeze_trainers(&mut self, until: Instant) {
-        let trainers = self.processes.values_mut().filter(|it| matches!(it.role(), Role::Rank(_)));
+        let trainers =
+            self.processes.values_mut().filter(|it| matches!(it.role(), Role::Worker(_)));
         trainers.for_each(|trainer| trainer.frozen_until = until);
     }
 
     /// Whether nothing has been lost yet, or every shard has healed.
     fn can_survive_a_loss(&self) -> bool {
         let is_whole = |shard: usize| {
-            !self.machines[shard].disk.lock().has_damaged_file() && self.is_healed(shard)
+            let (machine, newest) =
+                (&self.machines[shard], |files: Arc<dyn Files>| versions_in(&*files).pop());
+            !machine.disk.lock().has_damaged_file()
+                && self.is_healed(shard)
+                && newest(machine.own_folder()) == self.second_copy(shard).and_then(newest)
         };
         !self.plan.has_damaged() || (0..self.machines.len()).all(is_whole)
     }
@@ -106,11 +112,23 @@ impl World {
         let (own, Some(copy)) = (&self.machines[shard], self.second_copy(shard)) else {
             return false;
         };
-        // The holder may have more, since it deletes old checkpoints only when it gets a new one.
+        // The holder may have more: it deletes old checkpoints only when it gets a new one, and it
+        // gets a new one before the owner names it.
         let versions = versions_in(&*own.own_folder());
         !versions.is_empty()
             && own.durable_checkpoints.iter().eq(&versions)
             && versions.iter().all(|&it| loads(own.own_folder(), it) && loads(copy.clone(), it))
+    }
+
+    /// Where shard 0's job is safely stored.
+    pub fn stored_job(&self) -> StoredJob {
+        if !self.machines[0].durable_checkpoints.is_empty() {
+            StoredJob::InOwnFolder
+        } else if self.second_copy(0).is_some_and(|copy| !versions_in(&*copy).is_empty()) {
+            StoredJob::OnlyInCopy
+        } else {
+            StoredJob::Nowhere
+        }
     }
 
     fn second_copy(&self, shard: usize) -> Option<Arc<dyn Files>> {
@@ -122,11 +140,14 @@ impl World {
         if self.plan.has_damaged() {
             return;
         }
+        // A replaced trainer may make the shards fetch old versions from the store, and then exit.
+        let may_lack_copies = self.bucket.is_some() && self.plan.has_fired(Fault::SecondProcess);
         for (shard, machine) in self.machines.iter().enumerate() {
             for &version in &machine.durable_checkpoints {
                 assert!(loads(machine.own_folder(), version), "a listed checkpoint does not load");
                 assert!(
-                    self.second_copy(shard).is_none_or(|copy| loads(copy, version)),
+                    may_lack_copies
+                        || self.second_copy(shard).is_none_or(|copy| loads(copy, version)),
                     "a listed checkpoint has no second copy"
                 );
             }

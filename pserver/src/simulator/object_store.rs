@@ -15,6 +15,7 @@ use outrigger_disk::{Files, RetryPolicy};
 use super::machine;
 use super::plan::Fault;
 use super::rng::SeededRng;
+use super::trainer::SimulatedTrainer;
 use super::world::{Role, SILENCE_TIMEOUT, World};
 use crate::fixtures::{MemoryFiles, MemoryStore};
 use crate::shard::Shard;
@@ -161,7 +162,10 @@ impl World {
 
     /// Damages or deletes any one object, and then loses disks, so that the store is read.
     pub fn damage_object(&mut self) -> bool {
-        let can_survive = self.complete_versions().len() > 1 && self.done.is_empty();
+        // The job may have to go back, so no trainer may be about to exit.
+        let is_ending = self.records.iter().any(Option::is_some)
+            || self.trainers().any(SimulatedTrainer::is_exporting);
+        let can_survive = self.complete_versions().len() > 1 && !is_ending;
         if !can_survive || self.plan.has_fired(Fault::DamagedObject) {
             return false;
         }
@@ -190,7 +194,7 @@ impl World {
         }
         let last = self.scenario.workload.steps + 1;
         let shards = (0..self.machines.len())
-            .filter(|&shard| matches!(role, Role::Rank(_)) || role == Role::Shard(shard));
+            .filter(|&shard| matches!(role, Role::Worker(_)) || role == Role::Shard(shard));
         for shard in shards {
             let stored = machine::load(bucket.folder_of(shard), last);
             assert!(

@@ -30,7 +30,9 @@ pub enum Fault {
     DamagedFile,
     /// A shard is killed, and comes back with an empty disk.
     LostDisk,
-    /// A second trainer starts with the rank of one that is still alive.
+    /// All trainers are killed, and another number of them takes the ranks over.
+    OtherWorkers,
+    /// A second trainer starts with the ranks of one that is still alive.
     SecondProcess,
     /// The object store takes no uploads for some seconds.
     StoreOutage,
@@ -51,8 +53,8 @@ pub struct FaultPlan {
     pub from_version: u64,
     pub mean_events_between: usize,
     pub fired: Vec<Fault>,
-    /// The ranks that have had two processes at once.
-    pub doubled_ranks: Vec<u32>,
+    /// The workers that have had two processes at once.
+    pub doubled_workers: Vec<u32>,
     /// Replaced trainers that stay frozen until some process has finished.
     pub suspended_trainers: Vec<Pid>,
     /// Trainers that were woken from `suspended_trainers`, and are killed as soon as a finished
@@ -63,7 +65,7 @@ pub struct FaultPlan {
 }
 
 impl Fault {
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 18] = [
         Self::KilledShard,
         Self::KilledTrainer,
         Self::KilledSeveral,
@@ -77,6 +79,7 @@ impl Fault {
         Self::MemoryShortage,
         Self::DamagedFile,
         Self::LostDisk,
+        Self::OtherWorkers,
         Self::SecondProcess,
         Self::StoreOutage,
         Self::LostSeveralDisks,

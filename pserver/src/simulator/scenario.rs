@@ -20,6 +20,8 @@ pub struct Scenario {
     pub replay_memory: u64,
     /// Whether the trainers start most pulls a step ahead.
     pub looks_ahead: bool,
+    /// Whether the trainers request extra checkpoints at random steps.
+    pub requests_checkpoints: bool,
     pub longest_disk_task: Duration,
     pub chunk_config: ChunkConfig,
     pub storage_config: StorageConfig,
@@ -57,6 +59,7 @@ impl Scenario {
                 _ => u64::MAX,
             },
             looks_ahead: !rng.one_in(3),
+            requests_checkpoints: rng.one_in(3),
             longest_disk_task: millis(rng.pick(&[1, 20, 200]).unwrap()),
             chunk_config: ChunkConfig {
                 dense_len: rng.pick(&[2, 2, 3, 1000, 1000, 1000]).unwrap(),
@@ -88,6 +91,7 @@ impl Scenario {
             period: Period::Exactly(100),
             replay_memory: 0,
             looks_ahead: false,
+            requests_checkpoints: false,
             longest_disk_task: short,
             chunk_config: ChunkConfig::default(),
             storage_config: StorageConfig::default(),

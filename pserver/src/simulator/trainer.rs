@@ -1,5 +1,8 @@
 //! A simulated trainer: the calls that a training loop makes on a client, as a state machine.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{Options, Pool};
@@ -21,21 +24,35 @@ const SCAN_LIMIT: usize = 1000;
 
 /// One trainer process, which runs the workload through the shipped session and links.
 pub struct SimulatedTrainer {
-    pub rank: u32,
+    pub worker: u32,
+    pub ranks: Range<u32>,
+    /// The rank that is being computed.
+    rank: u32,
     pub driver: ClientDriver,
     scenario: Scenario,
     pool: Pool,
-    /// The trainer's saved state, which is a digest of every weight that this rank has pulled.
-    digest: u64,
+    /// Each rank's saved state, which is a digest of every weight that the rank has pulled.
+    digests: BTreeMap<u32, u64>,
     /// Whether shard 0 has told this process that it has no job.
     pub has_found_no_job: bool,
+    /// Whether shard 0's job was only in its second copy at some turn of this process.
+    has_seen_a_copy: bool,
     /// The version of the last save that this process has waited for, or 0.
     pub saved_version: u64,
-    /// The pull that was started a step ahead, until a step uses it.
+    /// The first rank's pull that was started a step ahead, until a step uses it.
     pull_ahead: Option<StartedPull>,
     /// A pull that nobody waits for. It is given up a step later, and may still be in flight then.
     spare_pull: Option<PendingPull>,
     stage: TrainerStage,
+}
+
+/// Where shard 0's job is safely on disk. This serves only for checks.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StoredJob {
+    Nowhere,
+    /// The shard died after it had sent version 0 to its holder, and before it named its own.
+    OnlyInCopy,
+    InOwnFolder,
 }
 
 /// A pull in flight, with its keys.
@@ -77,10 +94,10 @@ enum TrainerStage {
 
 impl SimulatedTrainer {
     pub fn start(
-        rank: u32,
+        (worker, workers): (u32, NonZeroU32),
         scenario: Scenario,
         options: &Options,
-        has_record: bool,
+        records: &[Option<u64>],
         now: Instant,
         rng: &mut SeededRng,
     ) -> Self {
@@ -90,7 +107,8 @@ impl SimulatedTrainer {
             pservers: None,
             shards: dense.into(),
             sparse_shards: sparse.into(),
-            rank,
+            rank: worker,
+            workers: Some(workers),
             replay_memory: scenario.replay_memory,
             io_threads: Some(std::num::NonZeroUsize::MIN),
         };
@@ -98,23 +116,38 @@ impl SimulatedTrainer {
         let mut driver =
             ClientDriver::new(&client, options, pool.clone(), rng.next_u64(), now).unwrap();
         driver.session.dense_chunk_len = scenario.chunk_config.dense_len;
+        driver.session.allows_extra_checkpoints = scenario.requests_checkpoints;
         let stage = TrainerStage::Reading { until: now };
+        let ranks = crate::ranks_of_worker(worker, workers, scenario.workload.trainers);
         let mut trainer = Self {
-            rank,
+            worker,
+            rank: ranks.start,
+            ranks,
             driver,
             scenario,
             pool,
-            digest: 0,
+            digests: BTreeMap::new(),
             has_found_no_job: false,
+            has_seen_a_copy: false,
             saved_version: 0,
             pull_ahead: None,
             spare_pull: None,
             stage,
         };
-        if has_record {
+        if trainer.has_recorded(records) {
             trainer.leave(now);
         }
         trainer
+    }
+
+    /// Whether all of this trainer's ranks have recorded their results.
+    pub fn has_recorded(&self, records: &[Option<u64>]) -> bool {
+        self.ranks.clone().all(|rank| records[rank as usize].is_some())
+    }
+
+    /// Whether some, but not all, of this trainer's ranks have pushed the present step.
+    pub fn is_between_ranks(&self) -> bool {
+        self.driver.session.rank() > self.driver.session.ranks().start
     }
 
     pub fn step(&self) -> u64 {
@@ -145,6 +178,10 @@ impl SimulatedTrainer {
             if !session.may_make_checkpoint(step.kind) && session.must_wait_for_disk(step))
     }
 
+    pub fn is_exporting(&self) -> bool {
+        matches!(self.stage, TrainerStage::Exporting(_))
+    }
+
     pub fn is_pulling(&self) -> bool {
         matches!(self.stage, TrainerStage::Pulling(_))
     }
@@ -165,15 +202,14 @@ impl SimulatedTrainer {
     }
 
     /// Runs until it would sleep. Gives the process's result once it ends.
-    ///
-    /// `is_job_stored` says whether shard 0 has a job safely on disk, and serves only for checks.
     pub fn run(
         &mut self,
         now: Instant,
-        is_job_stored: bool,
-        record: &mut Option<u64>,
+        stored_job: StoredJob,
+        records: &mut [Option<u64>],
         rng: &mut SeededRng,
     ) -> Option<Result<(), Error>> {
+        self.has_seen_a_copy |= stored_job == StoredJob::OnlyInCopy;
         loop {
             let has_events = self.driver.turn(now);
             if let TrainerStage::Leaving { until } = self.stage {
@@ -182,7 +218,7 @@ impl SimulatedTrainer {
             if let Err(error) = self.driver.take_failure() {
                 return Some(Err(error));
             }
-            match self.advance(now, is_job_stored, record, rng) {
+            match self.advance(now, stored_job, records, rng) {
                 Ok(Some(())) => {}
                 Ok(None) => {
                     // A poll may have made a request, which this turn sends.
@@ -201,8 +237,8 @@ impl SimulatedTrainer {
     fn advance(
         &mut self,
         now: Instant,
-        is_job_stored: bool,
-        record: &mut Option<u64>,
+        stored_job: StoredJob,
+        records: &mut [Option<u64>],
         rng: &mut SeededRng,
     ) -> Result<Option<()>, Error> {
         let (workload, step) = (self.scenario.workload, self.step());
@@ -211,7 +247,8 @@ impl SimulatedTrainer {
             TrainerStage::Reading { until } if now < *until => return Ok(None),
             TrainerStage::Reading { .. } if rng.one_in(3) => {
                 session.describe(true)?;
-                self.stage = TrainerStage::AskingForJob { was_stored: is_job_stored };
+                self.stage =
+                    TrainerStage::AskingForJob { was_stored: stored_job == StoredJob::InOwnFolder };
             }
             TrainerStage::Reading { .. } => {
                 session.join(&workload.job(self.scenario.period))?;
@@ -220,7 +257,10 @@ impl SimulatedTrainer {
             TrainerStage::AskingForJob { was_stored } => {
                 let Some(stored) = session.poll_described()? else { return Ok(None) };
                 if let Some(job) = &stored {
-                    assert!(is_job_stored, "a shard gave a job that is not safely on its disk");
+                    assert!(
+                        stored_job != StoredJob::Nowhere || self.has_seen_a_copy,
+                        "a shard gave a job that is not safely on its disk"
+                    );
                     assert_eq!(*job, workload.job(self.scenario.period));
                 } else {
                     assert!(!*was_stored, "a shard whose folder holds a job said that it has none");
@@ -230,8 +270,11 @@ impl SimulatedTrainer {
             }
             TrainerStage::Resuming => {
                 let Some(resume) = session.poll_resumed()? else { return Ok(None) };
-                assert_eq!(resume.state.is_empty(), resume.step == 0);
-                self.digest = resume.state.try_into().map_or(0, u64::from_le_bytes);
+                let states = [resume.state].into_iter().chain(resume.further_states);
+                for (rank, state) in self.ranks.clone().zip(states) {
+                    assert_eq!(state.is_empty(), resume.step == 0);
+                    self.digests.insert(rank, state.try_into().map_or(0, u64::from_le_bytes));
+                }
                 self.begin_step(rng)?;
             }
             TrainerStage::ReadingTables(read) => {
@@ -248,13 +291,14 @@ impl SimulatedTrainer {
             }
             TrainerStage::Pulling((keys, pull)) => {
                 let Some(pulled) = session.poll_pulled(pull)? else { return Ok(None) };
-                self.digest = workload.check_pull(step, keys, &pulled, self.digest);
+                let digest = workload.check_pull(step, keys, &pulled, self.digests[&self.rank]);
+                self.digests.insert(self.rank, digest);
                 let route = |keys: &[u64]| {
                     Router::new(0).route(keys, self.scenario.layout, &self.pool).unwrap()
                 };
-                let mut step =
-                    workload.step(self.rank, step, self.digest, &keys[1], route, &self.pool);
+                let mut step = workload.step(self.rank, step, digest, &keys[1], route, &self.pool);
                 step.insists_on_checkpoint = rng.one_in(8);
+                step.requests_checkpoint = self.scenario.requests_checkpoints && rng.one_in(6);
                 if rng.one_in(3) {
                     session.poll_may_push(None)?.expect("a part that follows a pull never waits");
                     let ahead = step.gradients.split_off(step.gradients.len() / 2);
@@ -272,12 +316,15 @@ impl SimulatedTrainer {
                 let Some(()) = session.poll_may_push(Some(step))? else {
                     return Ok(None);
                 };
-                let state = self.digest.to_le_bytes();
+                let state = self.digests[&self.rank].to_le_bytes();
                 let state = if session.may_make_checkpoint(step.kind) { &state[..] } else { &[] };
                 let progress = session.push(step, Some(state))?;
                 if !matches!(progress, PushProgress::Done) {
                     self.stage = TrainerStage::Streaming { until: now, progress };
-                } else if step.kind == StepKind::Save && rng.one_in(2) {
+                } else if step.kind == StepKind::Save
+                    && self.rank + 1 == self.ranks.end
+                    && rng.one_in(2)
+                {
                     self.stage = TrainerStage::WaitingUntilSaved;
                 } else {
                     self.begin_step(rng)?;
@@ -303,13 +350,18 @@ impl SimulatedTrainer {
             }
             TrainerStage::Exporting((keys, pull)) => {
                 let Some(pulled) = session.poll_pulled(pull)? else { return Ok(None) };
-                let result = workload.check_pull(step, keys, &pulled, self.digest);
+                let result = workload.check_pull(step, keys, &pulled, self.digests[&self.rank]);
                 assert_eq!(
-                    *record.get_or_insert(result),
+                    *records[self.rank as usize].get_or_insert(result),
                     result,
                     "two processes of one rank disagree"
                 );
-                self.leave(now);
+                self.rank += 1;
+                if self.ranks.contains(&self.rank) {
+                    self.stage = TrainerStage::Exporting(self.pull(rng)?);
+                } else {
+                    self.leave(now);
+                }
             }
             TrainerStage::Leaving { .. } => unreachable!(),
         }
@@ -318,6 +370,7 @@ impl SimulatedTrainer {
 
     fn begin_step(&mut self, rng: &mut SeededRng) -> Result<(), Error> {
         let (workload, step) = (self.scenario.workload, self.step());
+        self.rank = self.driver.session.rank();
         self.stage = if self.driver.session.is_finished() {
             TrainerStage::Finishing
         } else if step == workload.steps {
@@ -338,6 +391,9 @@ impl SimulatedTrainer {
     /// Gives the present step's pull, which may have been started a step ago. It mostly starts the
     /// next step's pull too.
     fn pull(&mut self, rng: &mut SeededRng) -> Result<StartedPull, Error> {
+        if self.rank > self.ranks.start {
+            return self.start_pull(false);
+        }
         let spare = rng.one_in(8).then(|| self.start_pull(rng.one_in(2))).transpose()?;
         self.spare_pull = spare.map(|(_, pull)| pull);
         let session = &self.driver.session;

@@ -318,6 +318,7 @@ impl Workload {
         let writes = rewritten::planned_writes(self, rank, step);
         Step {
             insists_on_checkpoint: false,
+            requests_checkpoint: false,
             kind: self.kind(step),
             gradients: self.gradients(rank, step, digest, batch, &route, pool),
             samples,

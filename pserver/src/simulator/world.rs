@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use mio::Token;
@@ -32,7 +33,8 @@ const MAX_EVENTS: u64 = 2_000_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Shard(usize),
-    Rank(u32),
+    /// The trainer with this index among the workers.
+    Worker(u32),
 }
 
 /// The code that a simulated process runs, with all of its memory.
@@ -60,12 +62,14 @@ pub struct World {
     /// One machine for each shard.
     pub machines: Vec<Machine>,
     pub bucket: Option<Bucket>,
+    /// How many trainers share the ranks now.
+    pub workers: NonZeroU32,
     /// Each rank's result, once it has recorded one.
     pub records: Vec<Option<u64>>,
     pub processes: BTreeMap<Pid, Process>,
     next_pid: Pid,
     /// The processes that the supervisor will start, and when.
-    starts: Vec<(Instant, Role)>,
+    pub starts: Vec<(Instant, Role)>,
     /// The roles whose process has exited with status 0.
     pub done: Vec<Role>,
     pub plan: FaultPlan,
@@ -113,7 +117,7 @@ impl Process {
     pub fn role(&self) -> Role {
         match &self.program {
             Program::Pserver(pserver) => Role::Shard(pserver.index),
-            Program::Trainer(trainer) => Role::Rank(trainer.rank),
+            Program::Trainer(trainer) => Role::Worker(trainer.worker),
         }
     }
 
@@ -140,7 +144,8 @@ impl World {
     fn with(scenario: Scenario, plan: FaultPlan, mut rng: SeededRng) -> Self {
         let now = Instant::now();
         let (shards, trainers) = (scenario.layout.shards(), scenario.workload.trainers);
-        let roles = (0..shards).map(Role::Shard).chain((0..trainers).map(Role::Rank));
+        let workers = Self::choose_workers(trainers, &mut rng);
+        let roles = (0..shards).map(Role::Shard).chain((0..workers.get()).map(Role::Worker));
         let network_rng = SeededRng::new(rng.next_u64());
         Self {
             scenario,
@@ -150,6 +155,7 @@ impl World {
             network: Network::new(now, network_rng, scenario.window, scenario.longest_delay),
             machines: (0..shards).map(|_| Machine::default()).collect(),
             bucket: scenario.longest_upload.map(|_| Bucket::default()),
+            workers,
             records: vec![None; trainers as usize],
             processes: BTreeMap::new(),
             next_pid: 0,
@@ -161,6 +167,12 @@ impl World {
             trace: DefaultHasher::new(),
             rng,
         }
+    }
+
+    pub fn choose_workers(trainers: u32, rng: &mut SeededRng) -> NonZeroU32 {
+        let workers =
+            if rng.one_in(2) { trainers } else { rng.within(1..=trainers as usize) as u32 };
+        NonZeroU32::new(workers).unwrap()
     }
 
     /// Panics unless the job ends with the bits of an undisturbed run.
@@ -252,10 +264,10 @@ impl World {
                     SimulatedPserver::start(index, scenario, &options, machine, bucket, now, rng);
                 Program::Pserver(pserver.into())
             }
-            Role::Rank(rank) => {
-                let has_record = self.records[rank as usize].is_some();
+            Role::Worker(worker) => {
+                let worker = (worker, self.workers);
                 let trainer =
-                    SimulatedTrainer::start(rank, scenario, &options, has_record, now, rng);
+                    SimulatedTrainer::start(worker, scenario, &options, &self.records, now, rng);
                 Program::Trainer(trainer.into())
             }
         };
@@ -292,6 +304,7 @@ impl World {
 
     /// Gives a process one turn, and gives its result if it ends.
     fn run_program(&mut self, pid: Pid) -> Option<Result<(), Error>> {
+        let stored_job = self.stored_job();
         let Process { program, events, .. } = self.processes.get_mut(&pid).unwrap();
         match program {
             Program::Pserver(pserver) => {
@@ -304,9 +317,7 @@ impl World {
                 for (token, readiness) in events.drain(..) {
                     trainer.driver.notify(token, readiness);
                 }
-                let is_job_stored = !self.machines[0].durable_checkpoints.is_empty();
-                let record = &mut self.records[trainer.rank as usize];
-                let result = trainer.run(self.now, is_job_stored, record, &mut self.rng);
+                let result = trainer.run(self.now, stored_job, &mut self.records, &mut self.rng);
                 let may_start_over = self.scenario.replay_memory < u64::MAX
                     || self.plan.has_fired(Fault::DamagedFile)
                     || self.plan.needs_store()
@@ -345,13 +356,17 @@ impl World {
         }
         match (role, error) {
             (Role::Shard(_), Error::Disk { .. }) => self.plan.has_fired(Fault::FullDisk),
-            (Role::Rank(rank), _) if self.plan.doubled_ranks.contains(&rank) => match error {
+            (Role::Worker(worker), _) if self.plan.doubled_workers.contains(&worker) => match error
+            {
                 Error::Refused { reason, severity: Severity::Fatal, .. } => {
                     reason.contains("has taken rank")
                 }
                 // The replaced process slept until its lists, or the job, were out of date.
                 Error::Inconsistent(cause) => cause.contains("no checkpoint is on every shard"),
-                Error::Transport(_) => self.records[rank as usize].is_some(),
+                Error::Transport(_) => {
+                    crate::ranks_of_worker(worker, self.workers, self.scenario.workload.trainers)
+                        .all(|rank| self.records[rank as usize].is_some())
+                }
                 // Two replaced processes outlived the job, and kept rolling a shard back and forth.
                 _ => {
                     error.kind() == FailureKind::Timeout && self.records.iter().all(Option::is_some)

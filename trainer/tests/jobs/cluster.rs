@@ -91,8 +91,10 @@ impl Job {
             test_data: vec![data_path],
             data: DataOptions::default(),
             save_dir: scratch.path().join("output"),
-            rank: 0,
+            worker: 0,
+            workers: NonZeroU32::new(trainers).unwrap(),
             trainers: NonZeroU32::new(trainers).unwrap(),
+            takes_trainers_from_job: false,
             seed: 1,
             object_store: None,
             init_model: None,
@@ -120,7 +122,7 @@ impl Job {
     /// Prepares a rank without any pserver to ask.
     pub fn prepare(&self, rank: u32) -> Result<Prepared> {
         Trainer::prepare(
-            Options { rank, ..self.options.clone() },
+            Options { worker: rank, ..self.options.clone() },
             JobLocation::InFolder(self.scratch.path()),
         )
     }
@@ -132,9 +134,10 @@ impl Job {
         mut observe: impl FnMut(Progress),
     ) -> Result<TrainingReport> {
         let mut client = ClientOptions::new(shards.to_vec(), rank);
+        client.workers = Some(self.options.workers);
         client.replay_memory = self.options.replay_memory;
         let mut client = Client::connect(&client, &network())?;
-        let options = Options { rank, ..self.options.clone() };
+        let options = Options { worker: rank, ..self.options.clone() };
         let Prepared::Ready(trainer) =
             Trainer::prepare(options, JobLocation::Running(&mut client))?
         else {
@@ -168,7 +171,7 @@ impl Job {
         rank_0: impl FnOnce() -> Result<TrainingReport>,
     ) -> Vec<Result<TrainingReport>> {
         thread::scope(|scope| {
-            let others: Vec<_> = (1..self.options.trainers.get())
+            let others: Vec<_> = (1..self.options.workers.get())
                 .map(|rank| scope.spawn(move || self.run_rank(rank, shards, drop)))
                 .collect();
             [rank_0()]

@@ -38,6 +38,28 @@ fn all_succeed(reports: Vec<Result<TrainingReport>>) -> Vec<TrainingReport> {
 }
 
 #[test]
+fn any_number_of_workers_gives_the_same_bits_with_uneven_shares_dropout_and_a_starting_model() {
+    let start = uneven_job();
+    start.run(1);
+    let models = [5, 2, 1].map(|workers| {
+        // The first rank has five batches, and the others have four.
+        let mut job = uneven_job();
+        job.edit_model("[loss]", "[regularization]\nclip_norm = 0.5\n\n[loss]");
+        job.edit_model(
+            "name = \"deep\"\nkind = \"dense\"\ninput = \"hidden2\"",
+            "name = \"dropped\"\nkind = \"dropout\"\ninput = \"hidden2\"\nrate = 0.5\n\n\
+             [[layer]]\nname = \"deep\"\nkind = \"dense\"\ninput = \"dropped\"",
+        );
+        job.options.init_model = Some(start.options.model_path());
+        job.options.trainers = 5.try_into().unwrap();
+        job.options.workers = workers.try_into().unwrap();
+        assert_eq!(job.run(workers as usize).samples, 402);
+        job.model()
+    });
+    assert!(models[0] == models[1] && models[0] == models[2] && models[0] != start.model());
+}
+
+#[test]
 fn every_example_learns_every_kind_of_data() {
     let kinds: [fn(u32, u32) -> String; 4] = [
         |class, noise| format!("{}.{noise},{}.{noise},{class}", class & 1, class >> 1),
@@ -152,6 +174,7 @@ fn a_finished_job_is_reported_again_without_pservers() {
 fn a_restart_with_other_settings_or_data_is_refused() {
     let mut job = uneven_job();
     job.options.trainers = 1.try_into().unwrap();
+    job.options.workers = job.options.trainers;
     let shards = Shard::start(1);
     job.kill_rank_at(5, 0, &Shard::addresses(&shards));
     let refusal = |job: &Job| {

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use super::Session;
 use super::log::PushLog;
 use super::peer::{ExpectedReply, ShardPeer};
+use super::phase::Phase;
 use crate::settings::SAVE_DIR;
 use crate::wire::{List, Pulled, Request, VERSION_LIMIT};
 use crate::{Error, FailureKind, Period, Step, StepKind};
@@ -18,7 +19,18 @@ impl Session {
 
     /// Whether closing the present step as `kind` may make a checkpoint, and so needs the state.
     pub fn may_make_checkpoint(&self, kind: StepKind) -> bool {
-        kind.may_make_checkpoint(self.step(), self.period())
+        kind.may_make_checkpoint(self.step(), self.period()) || self.is_extra_checkpoint_due()
+    }
+
+    /// Whether some rank has requested a checkpoint after the present step.
+    ///
+    /// A restarted rank has not heard of an earlier request. It agrees to any checkpoint that some
+    /// shard has already, so that all shards write the same series.
+    pub(super) fn is_extra_checkpoint_due(&self) -> bool {
+        let (Phase::Member(member), step) = (&self.phase, self.step()) else { return false };
+        self.allows_extra_checkpoints
+            && (member.checkpoint_request == Some(step)
+                || self.peers.iter().any(|peer| peer.checkpoints.contains(&(step + 1))))
     }
 
     /// Whether `step` ends a period, and this rank can do without its checkpoint.
@@ -33,6 +45,7 @@ impl Session {
             && next.is_multiple_of(self.period())
             && !step.kind.always_makes_checkpoint()
             && !step.insists_on_checkpoint
+            && !self.is_extra_checkpoint_due()
             && self.peers.iter().any(|peer| peer.wants_pause)
             && !self.peers.iter().any(|peer| peer.checkpoints.contains(&next))
             && self.log.can_wait_a_period()
@@ -99,6 +112,11 @@ impl Session {
         (peer.wants_pause, peer.is_uploading) = (pulled.wants_pause, pulled.is_uploading);
         if !pulled.is_writing {
             peer.idle_disk_version = pulled.progress.unwrap_or_default().version;
+        }
+        if pulled.is_checkpoint_requested
+            && let Phase::Member(member) = &mut self.phase
+        {
+            member.checkpoint_request = Some(pulled.progress.unwrap_or_default().version);
         }
         if pulled.checkpoints.is_empty() || !self.phase.is_member() {
             return Ok(());

@@ -1,5 +1,6 @@
 //! Takes a rank on every shard, and finds the checkpoint from which the trainer takes up the job.
 
+use std::mem;
 use std::sync::Arc;
 
 use super::Session;
@@ -7,7 +8,7 @@ use super::log::PushLog;
 use super::peer::{ExpectedReply, ShardPeer};
 use super::phase::{JoinStage, Joining, Membership, Phase, StepState};
 use crate::settings::{NUM_GRADIENT_SERVERS, PSERVERS, SAVE_DIR, TRAINER_ID};
-use crate::wire::{Claim, CopyPlace, Describe, MAX_BLOB, Pull, Reply, Request, RunInfo};
+use crate::wire::{Claim, CopyPlace, Describe, MAX_BLOB, Pull, Reply, Request, RunInfo, Worker};
 use crate::{Error, FailureKind, Job, Period};
 
 /// Where a trainer takes up the job.
@@ -20,6 +21,8 @@ pub struct Resume {
     pub step: u64,
     /// The state that this rank saved for that step. It is empty at step 0.
     pub state: Vec<u8>,
+    /// The states of the client's further [ranks](crate::Client::ranks), in order.
+    pub further_states: Vec<Vec<u8>>,
     /// The last step is done. Pulls and scans still work, and [`finish`](crate::Client::finish) returns at once.
     pub finished: bool,
 }
@@ -56,10 +59,12 @@ impl Session {
     pub fn join(&mut self, job: &Job) -> Result<(), Error> {
         self.check_not_joined()?;
         job.validate().map_err(Error::Invalid)?;
-        if self.config.rank >= job.trainers {
+        let Worker { index, count } = self.config.worker;
+        if self.config.worker.ranks(job.trainers).is_empty() {
+            let workers = if count == 0 { String::new() } else { format!(" and {count} workers") };
             return Err(Error::Invalid(format!(
-                "there is no rank {} among {} trainers; check {TRAINER_ID} and {NUM_GRADIENT_SERVERS}",
-                self.config.rank, job.trainers
+                "there is no rank {index} among {} trainers{workers}; check {TRAINER_ID} and {NUM_GRADIENT_SERVERS}",
+                job.trainers
             )));
         }
         if job.encode().len() as u64 > MAX_BLOB {
@@ -71,7 +76,7 @@ impl Session {
         self.begin_join_stage(Joining { job, run: None, stage: JoinStage::Checking })
     }
 
-    /// Follows `join`, or an `Error::StartOver`: waits for the rank, and fetches its saved state.
+    /// Follows `join`, or an `Error::StartOver`: waits for the ranks, and fetches their saved states.
     pub fn poll_resumed(&mut self) -> Result<Option<Resume>, Error> {
         if !self.phase.must_resume() {
             self.job()?;
@@ -80,30 +85,34 @@ impl Session {
         if !self.phase.is_member() || !self.is_answered() {
             return Ok(None);
         }
-        let (step, state_shard) = (self.step(), self.config.layout.shard_of_rank(self.config.rank));
-        let Some((Reply::Pulled(pulled), body)) = self.peers[state_shard].reply.take() else {
+        let (step, ranks, layout) = (self.step(), self.ranks(), self.config.layout);
+        let member = self.phase.expect_member();
+        let StepState::MustResume { states } = &mut member.step_state else { unreachable!() };
+        let state_shard = layout.shard_of_rank(ranks.start + states.len() as u32);
+        let mut finished = false;
+        if let Some((Reply::Pulled(pulled), body)) = self.peers[state_shard].reply.take() {
+            states.push(body[0].to_vec());
+            finished = pulled.progress.unwrap_or_default().is_last;
+        }
+        if states.len() < ranks.len() {
+            let rank = ranks.start + states.len() as u32;
             for shard in 0..self.peers.len() {
-                let pull =
-                    Pull { version: step, wants_state: shard == state_shard, ..Pull::default() };
-                self.request(
-                    shard,
-                    Request::Pull(pull).with_body(Vec::new()),
-                    ExpectedReply::State,
-                );
+                let state_of = (shard == layout.shard_of_rank(rank)).then_some(rank);
+                let pull = Request::Pull(Pull { version: step, state_of, ..Pull::default() });
+                self.request(shard, pull.with_body(Vec::new()), ExpectedReply::State);
             }
             return Ok(None);
-        };
+        }
         for peer in &mut self.peers {
             peer.reply = None;
         }
-        let (member, finished) =
-            (self.phase.expect_member(), pulled.progress.unwrap_or_default().is_last);
+        let (state, further_states) = (states.remove(0), mem::take(states));
         member.step_state = if finished {
             StepState::Finished
         } else {
             StepState::Pulled { pushed_tables: Vec::new() }
         };
-        Ok(Some(Resume { run: member.run.id, step, state: body[0].to_vec(), finished }))
+        Ok(Some(Resume { run: member.run.id, step, state, further_states, finished }))
     }
 
     /// Enters a stage of joining, and sends that stage's request.
@@ -119,7 +128,7 @@ impl Session {
         let shards = if stage == JoinStage::CreatingRun { 1 } else { self.peers.len() };
         for shard in 0..shards {
             let claim = Claim {
-                rank: self.config.rank,
+                worker: Some(self.config.worker),
                 session_id: self.config.session_id,
                 position: Some(self.config.layout.position(shard)),
                 run: run.map(|run| run.id),
@@ -258,7 +267,9 @@ impl Session {
             job: joining.job,
             // Every Listed names the run, unless its shard breaks the protocol.
             run: joining.run.unwrap_or_default(),
-            step_state: StepState::MustResume,
+            step_state: StepState::MustResume { states: Vec::new() },
+            closed_ranks: 0,
+            checkpoint_request: None,
             latest_possible_checkpoint: step,
         });
         Ok(())

@@ -20,7 +20,7 @@ impl Session {
 
     /// Starts to tell every shard that this rank is done.
     pub fn say_goodbye(&mut self) {
-        self.leave(Phase::SayingGoodbye, Request::GoodbyeFromRank(self.config.rank));
+        self.leave(Phase::SayingGoodbye, Request::Goodbye(self.config.worker));
     }
 
     /// Starts to tell every shard to end the job. Only a trainer that holds its rank may do that,

@@ -16,17 +16,18 @@ mod reading;
 mod recovery;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{Address, BufMut, Disconnect, Event, Message, Pool};
 
 use crate::placement::Layout;
-use crate::wire::{CopyPlace, DENSE_CHUNK_LEN, Hello, Reply, Request, Waiting};
+use crate::wire::{CopyPlace, DENSE_CHUNK_LEN, Hello, Reply, Request, Waiting, Worker};
 use crate::{Error, FailureKind, Job, Origin, Stats};
 pub use joining::Resume;
 use log::PushLog;
 use peer::{ConnectionState, ExpectedReply, PendingRequest, ShardPeer};
-use phase::{Phase, StepState};
+use phase::{Joining, Membership, Phase, StepState};
 pub use pulls::PendingPull;
 pub use pushing::PushProgress;
 use recovery::RecoveryTimer;
@@ -44,17 +45,17 @@ pub enum SessionAction {
 
 /// The settings of a session.
 pub struct SessionConfig {
-    pub rank: u32,
+    pub worker: Worker,
     pub layout: Layout,
     /// The bytes of past pushes to hold for a replay.
     pub replay_memory: u64,
     /// How long a shard's connections may keep breaking before the trainer gives up.
     pub timeout: Duration,
-    /// A random number, by which the shards tell this trainer from another of the same rank.
+    /// A random number, by which the shards tell this trainer from another with the same ranks.
     pub session_id: u64,
 }
 
-/// The state machine of one trainer: it takes a rank, sends pulls and pushes to the shards, and
+/// The state machine of one trainer: it takes its ranks, sends pulls and pushes to the shards, and
 /// replays the pushes that a shard has lost.
 pub struct Session {
     /// The `session_id` in here changes each time this trainer starts over.
@@ -65,6 +66,8 @@ pub struct Session {
     phase: Phase,
     /// The run that an earlier process of this trainer was part of.
     pub expected_run: Option<u64>,
+    /// Whether this trainer agrees to the checkpoints that ranks request.
+    pub allows_extra_checkpoints: bool,
     /// The values in a chunk of a streamed gradient. Only tests change it.
     pub dense_chunk_len: usize,
     log: PushLog,
@@ -88,6 +91,7 @@ impl Session {
             peers: shard_names.into_iter().map(ShardPeer::new).collect(),
             phase: Phase::Outside,
             expected_run: None,
+            allows_extra_checkpoints: false,
             dense_chunk_len: DENSE_CHUNK_LEN,
             log: PushLog::new(0, 0, 0),
             last_pull_id: 0,
@@ -117,6 +121,25 @@ impl Session {
     /// The step to pull and push next.
     pub fn step(&self) -> u64 {
         self.log.step()
+    }
+
+    /// This trainer's ranks. Until it joins a job, its own number stands in for them.
+    pub fn ranks(&self) -> Range<u32> {
+        let worker = self.config.worker;
+        match &self.phase {
+            Phase::Joining(Joining { job, .. }) | Phase::Member(Membership { job, .. }) => {
+                worker.ranks(job.trainers)
+            }
+            _ => worker.index..worker.index.saturating_add(1),
+        }
+    }
+
+    /// The rank whose push comes next.
+    pub fn rank(&self) -> u32 {
+        match &self.phase {
+            Phase::Member(member) => self.ranks().start + member.closed_ranks,
+            _ => self.ranks().start,
+        }
     }
 
     /// Whether the job's last step has been pushed.
@@ -180,7 +203,7 @@ impl Session {
             ConnectionState::Fresh if self.phase.says_hello() => {
                 peer.connection = ConnectionState::Greeting;
                 let hello = Hello {
-                    rank: self.config.rank,
+                    worker: Some(self.config.worker),
                     session_id: self.config.session_id,
                     storage_id: peer.storage_id,
                     first: self.log.first(),

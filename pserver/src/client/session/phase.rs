@@ -50,14 +50,21 @@ pub struct Membership {
     pub job: Arc<Job>,
     pub run: RunInfo,
     pub step_state: StepState,
+    /// How many of the trainer's ranks have closed their pushes of the present step.
+    pub closed_ranks: u32,
+    /// The latest step after which some rank has requested a checkpoint.
+    pub checkpoint_request: Option<u64>,
     /// The latest version, up to the present step, that gets a checkpoint unless that is skipped.
     pub latest_possible_checkpoint: u64,
 }
 
 /// How far a member has come in its present step.
 pub enum StepState {
-    /// The trainer has joined or started over, and its caller has yet to fetch the saved state.
-    MustResume,
+    /// The trainer has joined or started over, and its caller has yet to fetch the saved states.
+    MustResume {
+        /// The states of the first ranks, which have been fetched.
+        states: Vec<Vec<u8>>,
+    },
     /// The trainer must pull before it pushes, which keeps it within one step of every shard.
     MustPull {
         /// The empty pull that stands in, if the caller pushes without having pulled.
@@ -104,7 +111,8 @@ impl Phase {
 
     /// Whether the caller must resume before it takes another step.
     pub fn must_resume(&self) -> bool {
-        matches!(self, Self::Joining(_)) || matches!(self.step_state(), Some(StepState::MustResume))
+        matches!(self, Self::Joining(_))
+            || matches!(self.step_state(), Some(StepState::MustResume { .. }))
     }
 
     pub fn is_leaving(&self) -> bool {

@@ -68,7 +68,7 @@ impl Session {
 
     /// Adds to the present step's push. Call it once `poll_may_push` allows.
     ///
-    /// With a `state` this ends the step. The state is the trainer's for the next step, and is empty
+    /// With a `state` this ends the push of the present rank. The state is that rank's for the next step, and is empty
     /// unless this step may make a checkpoint. With none, the step's gradients are sent ahead.
     pub fn push(&mut self, step: &Step, state: Option<&[u8]>) -> Result<PushProgress, Error> {
         let job = self.job()?;
@@ -153,12 +153,21 @@ impl Session {
         Ok(PushProgress::Streaming(stream))
     }
 
-    /// Ends the present step with a last message to each shard.
+    /// Ends a rank's push with a last message to each shard. The push of the trainer's last rank ends
+    /// the step.
     fn close_step(&mut self, kind: StepKind, messages: Vec<Message>) {
+        if self.rank() + 1 < self.ranks().end {
+            self.log.add_part(messages);
+            let member = self.phase.expect_member();
+            member.closed_ranks += 1;
+            member.step_state = StepState::Pulled { pushed_tables: Vec::new() };
+            return;
+        }
         let may_make_checkpoint = self.may_make_checkpoint(kind);
         self.log.close_step(messages);
         self.give_up_pulls_before(self.step());
         let member = self.phase.expect_member();
+        member.closed_ranks = 0;
         member.step_state = if kind == StepKind::Last {
             StepState::Finished
         } else {
@@ -179,15 +188,21 @@ impl Session {
             )));
         }
         let state = self.pool.copy(state)?;
-        let Step { kind, samples, has_more, .. } = *step;
-        let may_skip_checkpoint = self.may_skip_checkpoint(step);
-        let skip_upload = self.peers.iter().any(|peer| peer.is_uploading);
-        let state_shard = self.config.layout.shard_of_rank(self.config.rank);
+        let close = Close {
+            kind: step.kind.to_wire(),
+            samples: step.samples,
+            state_len: 0,
+            has_more: step.has_more,
+            may_skip_checkpoint: self.may_skip_checkpoint(step),
+            skip_upload: self.peers.iter().any(|peer| peer.is_uploading),
+            requests_checkpoint: step.requests_checkpoint,
+            // The request may have come only after the caller had decided to give no state.
+            agrees_to_checkpoint: self.is_extra_checkpoint_due() && !state.is_empty(),
+        };
+        let state_shard = self.config.layout.shard_of_rank(self.rank());
         let closing = |shard| {
             let state = if shard == state_shard { state.clone() } else { Buf::default() };
-            let state_len = state.len() as u64;
-            let kind = kind.to_wire();
-            (Close { kind, samples, state_len, has_more, may_skip_checkpoint, skip_upload }, state)
+            (Close { state_len: state.len() as u64, ..close }, state)
         };
         Ok((0..self.peers.len()).map(closing).collect())
     }

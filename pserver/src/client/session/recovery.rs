@@ -170,7 +170,7 @@ mod tests {
     #[test]
     fn a_shard_whose_connections_always_break_is_given_up_at_the_deadline() {
         let config = SessionConfig {
-            rank: 0,
+            worker: Default::default(),
             layout: Layout { dense: 1, sparse: 0 },
             replay_memory: 0,
             timeout: Duration::from_secs(60),

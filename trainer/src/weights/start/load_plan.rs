@@ -86,8 +86,10 @@ impl LoadPlan {
         for step in next_step.saturating_sub(first)..self.steps() {
             // Wait for the previous step, so that only one step's values are in memory.
             client.pull(&[])?;
-            let values = if client.rank() == 0 { self.values(step, client)? } else { Vec::new() };
-            client.load(values, Vec::new)?;
+            for rank in client.ranks() {
+                let values = if rank == 0 { self.values(step, client)? } else { Vec::new() };
+                client.load(values, Vec::new)?;
+            }
         }
         Ok(())
     }
