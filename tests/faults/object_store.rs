@@ -264,8 +264,9 @@ fn a_job_that_has_lost_more_than_the_store_covers_exits_3_and_changes_nothing() 
     };
     let before = objects();
     job.start_all();
-    job.assert_exit(Shard(1), 3, "shard-1\" has no intact checkpoint left");
-    job.assert_exit(Rank(0), 3, "shard-1\" has no intact checkpoint left");
+    let cause = format!("shard 1 ({}) has nothing in", job.address(1));
+    job.assert_exit(Rank(0), 3, &cause);
+    job.assert_exit(Rank(1), 3, &cause);
     assert!(objects() == before);
     assert!(!job.shard_folder(0).join("000000000100.checkpoint").exists());
 }
