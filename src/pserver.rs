@@ -2,17 +2,18 @@
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
+use std::thread;
 
 use clap::Args;
 use outrigger_cluster::config::{BoundPserver, Ports, PserverConfig};
+use outrigger_cluster::signals::{self, Interrupt};
 use outrigger_cluster::{Failure, events};
 use outrigger_pserver::Outcome;
-use outrigger_pserver::status::{Monitor, Presence, ShardStatus};
+use outrigger_pserver::status::{LONGEST_AGE, Monitor, Presence, ShardStatus};
 use signal_hook::consts::SIGTERM;
 
 use crate::output::Output;
 use crate::{exit, flags};
-use outrigger_cluster::signals::{self, Interrupt};
 
 // The flags of `outrigger pserver`.
 #[derive(Args)]
@@ -69,7 +70,11 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         // Under a supervisor the trainers get SIGTERM too, and need the shards for their checkpoint.
         // None of them leaves before every shard has written that.
         if signal == SIGTERM && !shards.is_empty() {
-            signals::wait_within_grace(|| !shards.iter().all(has_all_ranks));
+            // An older status may not show the ranks that have only just joined.
+            thread::sleep(LONGEST_AGE);
+            signals::wait_within_grace(|| {
+                !shards.iter().all(has_all_ranks) && !shards.iter().any(is_uploading)
+            });
         }
         stopper.stop();
     })?;
@@ -79,6 +84,10 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     }
     tracing::info!("the job has finished");
     output.json(&serde_json::json!({"finished": true, "addresses": addresses}))
+}
+
+fn is_uploading(shard: &Monitor<ShardStatus>) -> bool {
+    shard.latest().uploads.is_some_and(|uploads| !uploads.running_time.is_zero())
 }
 
 fn has_all_ranks(shard: &Monitor<ShardStatus>) -> bool {

@@ -8,6 +8,7 @@ pub const INIT_MODEL_PATH: Setting = Setting("init_model_path");
 pub const MEMORY_LIMIT: Setting = Setting("memory_limit");
 pub const NO_SECOND_COPY: Setting = Setting("no_second_copy");
 pub const NUM_GRADIENT_SERVERS: Setting = Setting("num_gradient_servers");
+pub const NUM_WORKERS: Setting = Setting("num_workers");
 pub const PORT: Setting = Setting("port");
 pub const PSERVERS: Setting = Setting("pservers");
 pub const RECONNECT_TIMEOUT: Setting = Setting("reconnect_timeout");

@@ -219,7 +219,7 @@ fn train(
     };
     trainer.run(&mut client, observe).map_err(|error| match error {
         outrigger_trainer::Error::Stopped => {
-            tracing::info!("every shard has a checkpoint of the last step that was taken");
+            stopping::log_saved();
             stopping::failure(SIGTERM)
         }
         other => other.into(),

@@ -13,7 +13,7 @@ use signal_hook::consts::SIGTERM;
 
 use crate::exit;
 
-/// A shard that has been out of reach for this long is taken to have been stopped too.
+/// A shard or a trainer that has been missing for this long is taken to have been stopped too.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(1);
 
 /// What the thread that catches signals shares with the training loop.
@@ -32,12 +32,14 @@ impl Stopping {
             if let Some(client) = client.get().filter(|_| signal == SIGTERM) {
                 // The training loop ends the process once it has the checkpoint.
                 request.store(true, Ordering::Relaxed);
-                signals::wait_within_grace(|| {
-                    client.latest().outages.iter().any(|&(_, outage)| outage >= LONGEST_OUTAGE)
-                });
-                tracing::warn!(
-                    "stopping without a new checkpoint, since the job could not write one in time"
-                );
+                signals::wait_within_grace(|| has_job_stopped(&client.latest()));
+                if is_saved(&client.latest()) {
+                    log_saved();
+                } else {
+                    tracing::warn!(
+                        "stopping without a new checkpoint, since the job could not write one in time"
+                    );
+                }
             }
             exit::now(&failure(signal), is_json)
         })?;
@@ -52,6 +54,21 @@ impl Stopping {
     pub fn note_joined(&self, client: &Monitor<ClientStatus>) {
         self.client.get_or_init(|| client.clone());
     }
+}
+
+/// Whether the shards have gone, or another trainer has left after its checkpoint.
+fn has_job_stopped(client: &ClientStatus) -> bool {
+    client.outages.iter().any(|&(_, outage)| outage >= LONGEST_OUTAGE)
+        || (client.waited >= LONGEST_OUTAGE && is_saved(client))
+}
+
+/// Whether every shard has a checkpoint of all steps but the one that this trainer waits for.
+fn is_saved(client: &ClientStatus) -> bool {
+    client.checkpoint.is_some_and(|checkpoint| checkpoint + 1 >= client.step)
+}
+
+pub fn log_saved() {
+    tracing::info!("every shard has a checkpoint of the last step that was taken");
 }
 
 pub fn failure(signal: c_int) -> Failure {

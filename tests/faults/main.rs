@@ -17,7 +17,7 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::sync::LazyLock;
 
-use job::{Job, Role::*};
+use job::{Job, Role::*, eventually};
 
 /// The model of two trainers on one shard, with no fault.
 static UNDISTURBED: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -115,6 +115,20 @@ fn a_job_killed_whole_resumes_but_not_on_shortened_data() {
     fs::write(job.data(), data).unwrap();
     job.roles().into_iter().for_each(|role| job.start(role));
     assert!(job.wait_for_step(1) > 100, "it began again from zero");
+    job.finish();
+    assert_same_bits(&job);
+}
+
+#[test]
+fn a_trainer_that_gets_sigterm_after_the_other_has_left_knows_of_the_checkpoint() {
+    let mut job = Job::started(2, 2);
+    job.wait_for_step(120);
+    job.signal(Rank(0), libc::SIGTERM);
+    job.assert_exit(Rank(0), 143, "stopped by SIGTERM");
+    job.signal(Rank(1), libc::SIGTERM);
+    eventually(|| job.log(Rank(1)).contains("every shard has a checkpoint").then_some(()));
+    job.assert_exit(Rank(1), 143, "stopped by SIGTERM");
+    [Rank(0), Rank(1)].into_iter().for_each(|role| job.start(role));
     job.finish();
     assert_same_bits(&job);
 }

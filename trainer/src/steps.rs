@@ -98,7 +98,8 @@ impl TrainingLoop<'_> {
                 for (index, state) in states.iter_mut().enumerate() {
                     let samples = batches.batches[index].rows() as u64;
                     if samples == 0 {
-                        // The first rank has the largest share, so it has waited for the pull.
+                        // A push must follow its step's pull. The first rank has the largest share,
+                        // so it has already waited for that.
                         pusher.push_nothing(client, state)?;
                         continue;
                     }
@@ -164,16 +165,20 @@ struct Pusher {
     is_stopping: bool,
     /// Whether the latest push had its rank's state, so that the step may make a checkpoint.
     has_sent_state: bool,
+    /// Whether some rank of the job has requested a checkpoint of this step.
+    is_requested: bool,
 }
 
 impl Pusher {
     fn new(stop_request: &AtomicBool) -> Self {
-        Self { is_stopping: stop_request.load(Ordering::Relaxed), has_sent_state: false }
+        let is_stopping = stop_request.load(Ordering::Relaxed);
+        Self { is_stopping, has_sent_state: false, is_requested: false }
     }
 
     fn push(&mut self, client: &mut Client, mut step: Step, state: &RankState) -> Result<()> {
         step.insists_on_checkpoint = self.is_stopping;
         step.requests_checkpoint = self.is_stopping && !client.needs_state();
+        self.is_requested = client.is_extra_checkpoint_due();
         self.has_sent_state = false;
         Ok(client.push_step(&step, || {
             self.has_sent_state = true;
@@ -188,9 +193,11 @@ impl Pusher {
 
     /// Fails with [`Error::Stopped`] if the trainer is to stop, and the step has made a checkpoint.
     fn stop_if_saved(self, client: &mut Client) -> Result<()> {
-        if self.is_stopping && self.has_sent_state {
+        // A trainer that is not stopping waits too. Its own signal may follow, and it then knows
+        // that it has nothing to lose.
+        if (self.is_stopping || self.is_requested) && self.has_sent_state {
             client.wait_until_saved()?;
-            if client.checkpoint() == Some(client.step()) {
+            if self.is_stopping && client.checkpoint() == Some(client.step()) {
                 return Err(Error::Stopped);
             }
         }

@@ -115,7 +115,7 @@ impl RankConfig {
         }
         if workers > 1 && !names_pservers && self.single_host_job.is_none() {
             return Err(Failure::usage(format_args!(
-                "{workers} trainers need pservers to share; start `outrigger pserver`, and name it in {PSERVERS}"
+                "{workers} trainers need pservers to share; start `outrigger pserver`, and name it in {PSERVERS}, or compute all ranks here with {NUM_WORKERS} 1"
             )));
         }
         if self.memory_limit.is_some() && names_pservers {

@@ -323,6 +323,7 @@ impl ClientDriver {
         let outage = |(shard, link): (usize, &Link)| Some((shard, now - link.outage()?.since()));
         ClientStatus {
             stats: self.session.stats(),
+            step: self.session.step(),
             checkpoint: self.session.checkpoint(),
             time_waiting: self.counters.time_waiting + self.counters.waited,
             replay_bytes: self.session.replay_bytes(),

@@ -136,6 +136,11 @@ impl Client {
         self.driver.inspect().session.allows_extra_checkpoints = true;
     }
 
+    /// Whether some rank has requested a checkpoint of the version that the next push leads to.
+    pub fn is_extra_checkpoint_due(&self) -> bool {
+        self.driver.inspect().session.is_extra_checkpoint_due()
+    }
+
     /// The step to pull and push next.
     pub fn step(&self) -> u64 {
         self.driver.inspect().session.step()

@@ -153,7 +153,7 @@ impl Shard {
                     );
                     return Err(Failure::new(Severity::Fatal, cause));
                 }
-                // The holder has lost its copy during the restore, so what has arrived must do.
+                // The holder has lost its copy during the restore, so load the files that came before that.
                 Some(FoundCopy::Nothing) if mem::take(&mut self.copies.may_be_partly_restored) => {
                     self.begin_opening(DiskTask::Open);
                     return Ok(KnownJob::NotYet);

@@ -13,7 +13,7 @@ use super::ranks::RankConnection;
 use super::state::Rollback;
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
 use crate::settings::{
-    CHECKPOINT_URL, INIT_MODEL_PATH, MEMORY_LIMIT, PSERVERS, SAVE_DIR, TRAINER_ID,
+    CHECKPOINT_URL, INIT_MODEL_PATH, MEMORY_LIMIT, NUM_WORKERS, PSERVERS, SAVE_DIR, TRAINER_ID,
 };
 use crate::storage::DiskTask;
 use crate::store::{ShardIdentity, Store};
@@ -93,8 +93,30 @@ impl Shard {
         if !self.has_fetched() || (claim.fetch_elsewhere && self.fetch_elsewhere(id, claim)?) {
             return Ok(Dispatch::Deferred);
         }
-        self.assign_ranks(id, self.ranks.of_worker(worker), claim.session_id)?;
+        let ranks = self.ranks.of_worker(worker);
+        self.check_same_workers(id, &ranks)?;
+        self.assign_ranks(id, ranks, claim.session_id)?;
         Ok(Dispatch::Done)
+    }
+
+    /// Refuses a trainer that would push out a connected one without having the same ranks. The
+    /// refusal is transient, since the other may have died without closing its connection.
+    fn check_same_workers(&self, id: ConnectionId, ranks: &Range<u32>) -> Result<(), Failure> {
+        for rank in ranks.clone() {
+            if let RankConnection::Connected(other) = self.ranks[rank].connection
+                && other != id
+                && let Ok(others) = self.ranks_of(other)
+                && others != *ranks
+            {
+                let [own, others] =
+                    [ranks.clone(), others].map(|it| name_ranks(&Vec::from_iter(it)));
+                let cause = format!(
+                    "this trainer would have {own}, but a running one has {others}; give all trainers the same {NUM_WORKERS}, and stop them all before you change it"
+                );
+                return Err(Failure::new(Severity::Transient, cause));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses a job whose dense tables would not fit in this shard's memory.

@@ -356,6 +356,12 @@ impl World {
         }
         match (role, error) {
             (Role::Shard(_), Error::Disk { .. }) => self.plan.has_fired(Fault::FullDisk),
+            // The shard has not yet noticed that the earlier workers are dead.
+            (Role::Worker(_), Error::Refused { reason, severity: Severity::Transient, .. })
+                if reason.contains("but a running one has") =>
+            {
+                self.plan.has_fired(Fault::OtherWorkers)
+            }
             (Role::Worker(worker), _) if self.plan.doubled_workers.contains(&worker) => match error
             {
                 Error::Refused { reason, severity: Severity::Fatal, .. } => {

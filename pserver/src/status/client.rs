@@ -8,6 +8,8 @@ use std::time::Duration;
 pub struct ClientStatus {
     /// The client's counts of reconnections, replays and restarts.
     pub stats: Stats,
+    /// The step that the client pushes next.
+    pub step: u64,
     /// The newest checkpoint that the client knows to be on every shard.
     pub checkpoint: Option<u64>,
     /// How long the caller's present call has waited for the shards.

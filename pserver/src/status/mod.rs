@@ -8,7 +8,7 @@ mod observer;
 mod shard;
 
 pub use client::ClientStatus;
-pub use monitor::Monitor;
 pub(crate) use monitor::Publisher;
+pub use monitor::{LONGEST_AGE, Monitor};
 pub use observer::{Observer, Silence};
 pub use shard::{Presence, RankStatus, ShardCounts, ShardStatus, Stage, UploadStatus};

@@ -6,6 +6,9 @@ use std::time::{Duration, Instant};
 /// The time between two updates of a status.
 const UPDATE_PERIOD: Duration = Duration::from_millis(250);
 
+/// How old the status in a [`Monitor`] can be.
+pub const LONGEST_AGE: Duration = UPDATE_PERIOD.saturating_mul(2);
+
 /// The status of a shard or a client in this process, as of at most half a second ago.
 #[derive(Clone, Debug)]
 pub struct Monitor<T>(Arc<Mutex<Arc<T>>>);

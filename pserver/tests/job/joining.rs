@@ -1,5 +1,6 @@
 //! Who may join a job, and how a job ends.
 
+use std::num::NonZeroU32;
 use std::thread;
 use std::time::Duration;
 
@@ -228,6 +229,20 @@ fn a_replaced_trainer_is_fenced() {
     let mut new = cluster.join(&job()).remove(0);
     assert_fails(old.pull(&[]), Severity::Fatal, &["another process has taken rank 0"]);
     assert_undisturbed(&mut new);
+}
+
+#[test]
+fn a_trainer_with_another_number_of_workers_pushes_out_no_running_one() {
+    let cluster = Cluster::start(1);
+    let job = with(job(), |job| job.trainers = 2);
+    let mut running = cluster.join(&job);
+    let options = with(ClientOptions::new(cluster.addresses.clone(), 0), |options| {
+        options.workers = NonZeroU32::new(1);
+    });
+    let mut stray = Client::connect(&options, &cluster.options).unwrap();
+    let words = ["would have ranks 0", "but a running one has rank 0", "num_workers"];
+    assert_fails(stray.join(&job), Severity::Transient, &words);
+    assert_eq!(pull_dense(&mut running[0], 0), [0.0; 2]);
 }
 
 #[test]

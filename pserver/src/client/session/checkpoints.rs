@@ -26,7 +26,7 @@ impl Session {
     ///
     /// A restarted rank has not heard of an earlier request. It agrees to any checkpoint that some
     /// shard has already, so that all shards write the same series.
-    pub(super) fn is_extra_checkpoint_due(&self) -> bool {
+    pub fn is_extra_checkpoint_due(&self) -> bool {
         let (Phase::Member(member), step) = (&self.phase, self.step()) else { return false };
         self.allows_extra_checkpoints
             && (member.checkpoint_request == Some(step)
