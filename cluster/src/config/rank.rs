@@ -107,8 +107,8 @@ impl RankConfig {
         let (worker, workers) = (self.worker, self.workers.get());
         let names_pservers = !self.pservers.entries.is_empty();
         if worker >= workers {
-            let count =
-                if self.trainers == Some(self.workers) { NUM_TRAINERS } else { NUM_WORKERS };
+            let has_one_rank_each = self.trainers.map_or(1, NonZeroU32::get) == workers;
+            let count = if has_one_rank_each { NUM_TRAINERS } else { NUM_WORKERS };
             return Err(Failure::usage(format_args!(
                 "{TRAINER_ID} {worker} is not below {count} {workers}; number the trainers from 0"
             )));
