@@ -22,6 +22,8 @@ pub struct Scenario {
     pub looks_ahead: bool,
     /// Whether the trainers request extra checkpoints at random steps.
     pub requests_checkpoints: bool,
+    /// Whether the first worker agrees to no such checkpoint, so that none may be written.
+    pub has_refusing_worker: bool,
     pub longest_disk_task: Duration,
     pub chunk_config: ChunkConfig,
     pub storage_config: StorageConfig,
@@ -79,6 +81,7 @@ impl Scenario {
             longest_upload: rng.one_in(4).then(|| millis(rng.pick(&[1, 20, 500]).unwrap())),
             window: rng.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
             longest_delay: millis(rng.pick(&[1, 1, 10]).unwrap()),
+            has_refusing_worker: rng.one_in(4),
         }
     }
 
@@ -92,6 +95,7 @@ impl Scenario {
             replay_memory: 0,
             looks_ahead: false,
             requests_checkpoints: false,
+            has_refusing_worker: false,
             longest_disk_task: short,
             chunk_config: ChunkConfig::default(),
             storage_config: StorageConfig::default(),

@@ -116,7 +116,8 @@ impl SimulatedTrainer {
         let mut driver =
             ClientDriver::new(&client, options, pool.clone(), rng.next_u64(), now).unwrap();
         driver.session.dense_chunk_len = scenario.chunk_config.dense_len;
-        driver.session.allows_extra_checkpoints = scenario.requests_checkpoints;
+        driver.session.allows_extra_checkpoints =
+            scenario.requests_checkpoints && !(worker == 0 && scenario.has_refusing_worker);
         let stage = TrainerStage::Reading { until: now };
         let ranks = crate::ranks_of_worker(worker, workers, scenario.workload.trainers);
         let mut trainer = Self {
