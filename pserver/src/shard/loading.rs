@@ -102,8 +102,9 @@ impl Shard {
             self.copies.fetch = FetchState::Due;
         }
         let Some(rollback) = rollback else { return };
-        if rollback.version != version {
-            // The checkpoint was damaged. As after a restart, every trainer must say Hello again.
+        if rollback.version != version || self.unstored_last_version().is_some() {
+            // The checkpoint was damaged, or a greeting could not name it before its upload. As after
+            // a restart, every trainer must say Hello again.
             self.disconnect_ranks(None);
         } else if let Ok(ranks) = self.ranks_of(rollback.requester) {
             self.greet(rollback.requester, ranks.start, true);
