@@ -11,8 +11,9 @@ import time
 from harness import Cluster, Flags, Process, check, example, finish, hosts, sockets
 
 FEW_FILES = ["prlimit", "--nofile=1024"]
-# The main thread, and one each for signals, the disk watchdog, a shard or the client, and a disk.
-MAX_THREADS = 5
+# The main thread, and one each for signals, the disk watchdog, a shard, its disk and the copies
+# that it holds.
+MAX_THREADS = 6
 
 
 class Job:
