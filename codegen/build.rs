@@ -5,7 +5,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for folder in folders {
         println!("cargo::rerun-if-changed={folder}");
     }
-    let files = ["copies.proto", "handshake.proto", "protocol.proto", "stored.proto"];
+    let files =
+        ["copies.proto", "handshake.proto", "protocol.proto", "resharding.proto", "stored.proto"];
     prost_build::compile_fds(protox::compile(files, folders)?)?;
     Ok(())
 }

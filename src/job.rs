@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use outrigger_cluster::Failure;
-use outrigger_cluster::local_job::JobCommands;
+use outrigger_cluster::local_job::{JobCommands, TrainerCounts};
 
 use crate::flags::{TransportFlags, flag, path_flag};
 
@@ -26,28 +26,31 @@ impl LocalCommands {
 }
 
 impl JobCommands for LocalCommands {
-    fn pserver(&self, port: u16, save_dir: &Path) -> Vec<OsString> {
+    fn pserver(&self, port: u16, pservers: usize, save_dir: &Path) -> Vec<OsString> {
         let own = [
             "pserver".into(),
             flag("host", self.host),
             flag("port", port),
+            flag("num_pservers", pservers),
             path_flag("save_dir", save_dir),
+            path_flag("job_dir", save_dir.parent().expect("it lies in the job's folder")),
         ];
         [&own[..], &self.network_flags].concat()
     }
 
     fn trainer_options(
         &self,
-        rank: usize,
-        trainers: usize,
+        worker: usize,
+        counts: TrainerCounts,
         pservers: &[SocketAddr],
         save_dir: &Path,
     ) -> Vec<OsString> {
         let pservers: Vec<_> = pservers.iter().map(SocketAddr::to_string).collect();
         let own = [
             flag("pservers", pservers.join(",")),
-            flag("num_trainers", trainers),
-            flag("trainer_id", rank),
+            flag("num_trainers", counts.ranks),
+            flag("num_workers", counts.workers),
+            flag("trainer_id", worker),
             path_flag("save_dir", save_dir),
             "--json".into(),
         ];

@@ -1,6 +1,6 @@
 //! `outrigger pserver`: serves shards until their job has finished.
 
-use std::num::{NonZeroU16, NonZeroU32};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::thread;
 
@@ -21,6 +21,9 @@ pub struct Flags {
     /// Where checkpoints go. Started again with the same folder, the pserver carries on
     #[arg(long, value_name = "DIR")]
     save_dir: PathBuf,
+    /// A folder in which the job's pservers have their --save_dir as pserver-N. A resized job takes over those that were left
+    #[arg(long, value_name = "DIR")]
+    job_dir: Option<PathBuf>,
     #[command(flatten)]
     object_store: flags::ObjectStoreFlags,
     /// The first port; 0 picks free ones
@@ -35,6 +38,12 @@ pub struct Flags {
     /// Refuse trainers of a job with another number of them [default: as the first one says]
     #[arg(long, value_name = "N")]
     num_trainers: Option<NonZeroU32>,
+    /// How many pservers the job has now. This saves loading a checkpoint of another number before a resize
+    #[arg(long, value_name = "N")]
+    num_pservers: Option<NonZeroUsize>,
+    /// After SIGTERM, serve on for up to 22 s, so that trainers which get it too can write their checkpoint
+    #[arg(long)]
+    await_trainers: bool,
     #[command(flatten)]
     shards: flags::ShardFlags,
     #[command(flatten)]
@@ -48,6 +57,8 @@ pub struct Flags {
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let config = PserverConfig {
         save_dir: flags.save_dir,
+        job_dir: flags.job_dir,
+        pservers: flags.num_pservers,
         checkpoint_url: flags.object_store.checkpoint_url,
         port: flags.port,
         ports: Ports { dense: flags.ports_num, sparse: flags.ports_num_for_sparse },
@@ -61,14 +72,12 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     exit::on_hung_disk(config.listener.connection.reconnect_timeout, output)?;
     let BoundPserver { mut pserver, addresses } = config.bind()?;
     let stopper = pserver.stopper();
-    let mut shards = Vec::new();
     if let Some(supervisor) = events::reporter() {
-        shards = pserver.monitors();
-        supervisor.watch_shards(shards.clone());
+        supervisor.watch_shards(pserver.monitors());
     }
+    let shards = if flags.await_trainers { pserver.monitors() } else { Vec::new() };
     let interrupt = Interrupt::catch_with(move |signal| {
-        // Under a supervisor the trainers get SIGTERM too, and need the shards for their checkpoint.
-        // None of them leaves before every shard has written that.
+        // No trainer leaves before every shard has written the checkpoint.
         if signal == SIGTERM && !shards.is_empty() {
             // An older status may not show the ranks that have only just joined.
             thread::sleep(LONGEST_AGE);

@@ -102,7 +102,10 @@ fn in_shared_memory_a_drill_outlasts_flips_whose_receivers_are_killed_or_stopped
     let report = drill("--json --rdma_tcp shm --burst 8 --min_faults 6").json();
     assert_eq!([&report["identical"], &report["passed"]], [true, true]);
     let kinds: Vec<_> = report["faults"].as_object().unwrap().keys().collect();
-    assert_eq!(kinds, ["damage_file", "flip", "kill", "kill_pserver", "lose_disk", "stop"]);
+    assert_eq!(
+        kinds,
+        ["damage_file", "flip", "kill", "kill_pserver", "lose_disk", "resize", "stop"]
+    );
 }
 
 #[test]

@@ -20,17 +20,25 @@ const STALL_MARGIN: Duration = Duration::from_secs(30);
 
 /// Spells the command lines of a local job's processes.
 pub trait JobCommands {
-    /// A pserver with one shard. Port 0 stands for a free one.
-    fn pserver(&self, port: u16, save_dir: &Path) -> Vec<OsString>;
+    /// One of `pservers`, with one shard. Port 0 stands for a free one. The pservers' save directories
+    /// lie side by side.
+    fn pserver(&self, port: u16, pservers: usize, save_dir: &Path) -> Vec<OsString>;
 
-    /// The options that give a trainer its rank, its pservers and its folder.
+    /// The options that give a trainer its ranks, its pservers and its folder.
     fn trainer_options(
         &self,
-        rank: usize,
-        trainers: usize,
+        worker: usize,
+        counts: TrainerCounts,
         pservers: &[SocketAddr],
         save_dir: &Path,
     ) -> Vec<OsString>;
+}
+
+/// How many ranks a job has, and how many processes compute them.
+#[derive(Clone, Copy)]
+pub struct TrainerCounts {
+    pub ranks: usize,
+    pub workers: usize,
 }
 
 /// One run of a job under a supervisor. Dropping it kills whatever still runs.
@@ -39,7 +47,7 @@ pub struct LocalJob<'a> {
     commands: &'a dyn JobCommands,
     save_dir: PathBuf,
     pservers: Vec<SocketAddr>,
-    trainers: usize,
+    workers: usize,
     /// When a trainer last took a step, or else when the job started.
     stepped_at: Instant,
 }
@@ -57,20 +65,43 @@ impl<'a> LocalJob<'a> {
             commands,
             save_dir,
             pservers: Vec::new(),
-            trainers: 0,
+            workers: 0,
             stepped_at: Instant::now(),
         };
-        for pserver in (0..pservers).map(Process::Pserver) {
-            job.supervisor.spawn(pserver, commands.pserver(0, &job.folder(pserver)));
-        }
-        for pserver in (0..pservers).map(Process::Pserver) {
-            let address = job.supervisor.wait_for_address(pserver)?;
-            // After a restart, the pserver must be where the trainers look for it.
-            let arguments = commands.pserver(address.port(), &job.folder(pserver));
-            job.supervisor.set_arguments(pserver, arguments);
-            job.pservers.push(address);
-        }
+        job.start_pservers(pservers)?;
         Ok(job)
+    }
+
+    /// Kills every process, and starts this many pservers on new ports.
+    pub fn restart(&mut self, pservers: usize) -> Result<(), Failure> {
+        self.supervisor.clear();
+        (self.pservers, self.workers) = (Vec::new(), 0);
+        self.start_pservers(pservers)
+    }
+
+    fn start_pservers(&mut self, count: usize) -> Result<(), Failure> {
+        for pserver in (0..count).map(Process::Pserver) {
+            self.supervisor.spawn(pserver, self.commands.pserver(0, count, &self.folder(pserver)));
+        }
+        for pserver in (0..count).map(Process::Pserver) {
+            let address = self.supervisor.wait_for_address(pserver)?;
+            // After a restart, the pserver must be where the trainers look for it.
+            let arguments = self.commands.pserver(address.port(), count, &self.folder(pserver));
+            self.supervisor.set_arguments(pserver, arguments);
+            self.pservers.push(address);
+        }
+        Ok(())
+    }
+
+    /// The pservers, and then the trainers.
+    pub fn processes(&self) -> impl Iterator<Item = Process> + use<> {
+        let pservers = (0..self.pservers.len()).map(Process::Pserver);
+        pservers.chain((0..self.workers).map(Process::Trainer))
+    }
+
+    /// The number of trainer processes.
+    pub fn workers(&self) -> usize {
+        self.workers
     }
 
     /// Where the pservers listen.
@@ -78,22 +109,27 @@ impl<'a> LocalJob<'a> {
         self.pservers.clone()
     }
 
-    /// Runs `command` once for each rank. The trainers dial `pservers`, which may be proxies.
-    pub fn start_trainers(&mut self, command: &[OsString], count: usize, pservers: &[SocketAddr]) {
-        self.trainers = count;
+    /// Runs `command` once for each worker. The trainers dial `pservers`, which may be proxies.
+    pub fn start_trainers(
+        &mut self,
+        command: &[OsString],
+        counts: TrainerCounts,
+        pservers: &[SocketAddr],
+    ) {
+        self.workers = counts.workers;
         self.stepped_at = Instant::now();
-        for rank in 0..count {
-            let trainer = Process::Trainer(rank);
+        for worker in 0..counts.workers {
+            let trainer = Process::Trainer(worker);
             let mut arguments = command.to_vec();
             let folder = self.folder(trainer);
-            arguments.extend(self.commands.trainer_options(rank, count, pservers, &folder));
+            arguments.extend(self.commands.trainer_options(worker, counts, pservers, &folder));
             self.supervisor.spawn(trainer, arguments);
         }
     }
 
     /// Whether a trainer has yet to finish.
     pub fn is_training(&self) -> bool {
-        (0..self.trainers).any(|rank| !self.supervisor.has_finished(Process::Trainer(rank)))
+        (0..self.workers).any(|worker| !self.supervisor.has_finished(Process::Trainer(worker)))
     }
 
     /// Waits up to `timeout` for a notice. Fails if a process has, or if the job stands still.
@@ -133,6 +169,10 @@ impl<'a> LocalJob<'a> {
         let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
         let shards = list(self.folder(Process::Pserver(index)));
         let mut files: Vec<_> = shards.flat_map(|shard| list(shard.path())).collect();
+        // A job that has been resized keeps them one level deeper.
+        let generations =
+            files.iter().filter(|it| it.file_name().as_encoded_bytes().starts_with(b"generation-"));
+        files.extend(Vec::from_iter(generations.flat_map(|folder| list(folder.path()))));
         // A checkpoint's name begins with its step, so the newest comes last.
         files.sort_by_key(|file| file.file_name());
         let (mut checkpoint, mut rows) = (None, 0);
@@ -149,7 +189,7 @@ impl<'a> LocalJob<'a> {
 
     /// Each process has a folder of its own, as it would on a host of its own.
     pub fn folder(&self, process: Process) -> PathBuf {
-        self.save_dir.join(process.to_string().replace(' ', ""))
+        self.save_dir.join(process.to_string().replace(' ', "-"))
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub trait Files: Send + Sync {
     /// The folder's path or URL, for messages.
     fn path(&self) -> &Path;
-    /// A missing folder gives `NotFound` on a disk, and an empty listing in an object store.
+    /// A missing subfolder is empty, and so is any missing folder in an object store.
     fn list(&self) -> io::Result<Listing>;
     /// A folder inside this one. It need not exist until a file is created in it.
     fn subfolder(&self, name: &str) -> Arc<dyn Files>;

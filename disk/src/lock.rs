@@ -11,6 +11,9 @@ use rustix::io::Errno;
 
 /// How often the lock of another host is tried again.
 const RETRY_PERIOD: Duration = Duration::from_millis(200);
+/// How often, and for how long, a lock is tried again while others only test it.
+const TEST_RETRY_PERIOD: Duration = Duration::from_millis(2);
+const LONGEST_TEST: Duration = Duration::from_secs(5);
 /// The most bytes of a lock file that are read.
 const MAX_HOLDER_LEN: usize = 128;
 
@@ -87,6 +90,14 @@ impl FolderLock {
                     );
                     return Ok(Self { _file: file });
                 }
+                // Only a test by `is_held` has the file, and that takes a moment.
+                LockOutcome::Busy
+                    if start.elapsed() < LONGEST_TEST && file.try_lock_shared().is_ok() =>
+                {
+                    drop(file);
+                    thread::sleep(TEST_RETRY_PERIOD);
+                    continue;
+                }
                 LockOutcome::Busy => {}
             }
             let other_host = holding_host(&file).filter(|host| *host != own_host);
@@ -100,6 +111,12 @@ impl FolderLock {
             }
             thread::sleep(RETRY_PERIOD);
         }
+    }
+
+    /// Whether some process holds the lock at `path`. The test makes no `take` fail.
+    pub fn is_held(path: &Path) -> bool {
+        File::open(path)
+            .is_ok_and(|it| matches!(it.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 }
 
@@ -136,6 +153,25 @@ mod tests {
             assert!(matches!(refused, Err(LockError::Busy { other_host: None })), "{refused:?}");
             fs::write(&path, "").unwrap();
         }
+    }
+
+    #[test]
+    fn a_test_of_the_lock_keeps_nobody_from_taking_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("lock");
+        assert!(!FolderLock::is_held(&path));
+        thread::scope(|scope| {
+            let taking = scope.spawn(|| {
+                for _ in 0..200 {
+                    let _held = FolderLock::take(&path, Duration::ZERO).unwrap();
+                    assert!(FolderLock::is_held(&path));
+                }
+            });
+            while !taking.is_finished() {
+                FolderLock::is_held(&path);
+            }
+        });
+        assert!(!FolderLock::is_held(&path));
     }
 
     #[test]

@@ -247,6 +247,9 @@ pub struct Manifest {
     /// The sparse tables whose initializer a reset has replaced. Every other table has the job's.
     #[prost(message, repeated, tag = "10")]
     pub initializers: ::prost::alloc::vec::Vec<manifest::TableInitializer>,
+    /// 0, unless the job has moved to other shards.
+    #[prost(fixed64, tag = "11")]
+    pub generation: u64,
 }
 /// Nested message and enum types in `Manifest`.
 pub mod manifest {
@@ -348,7 +351,7 @@ pub struct CopyPlace {
     #[prost(string, tag = "3")]
     pub former_holder: ::prost::alloc::string::String,
 }
-/// A request from an owner to its holder.
+/// A request from an owner to its holder, or from a shard that reads an earlier generation.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct CopyRequest {
     /// The owner's index.
@@ -357,6 +360,9 @@ pub struct CopyRequest {
     /// Absent in the List of an owner that has no checkpoints.
     #[prost(fixed64, optional, tag = "2")]
     pub storage_id: ::core::option::Option<u64>,
+    /// The owner's generation.
+    #[prost(fixed64, tag = "6")]
+    pub generation: u64,
     #[prost(oneof = "copy_request::Kind", tags = "3, 4, 5")]
     pub kind: ::core::option::Option<copy_request::Kind>,
 }
@@ -387,6 +393,12 @@ pub mod copy_request {
         pub offset: u64,
         #[prost(uint32, tag = "3")]
         pub limit: u32,
+        /// If not empty, the file is not in the sender's copy, but in this folder of an Inventory.
+        #[prost(string, tag = "4")]
+        pub folder: ::prost::alloc::string::String,
+        /// With `folder`, asks for the file as parity rebuilds it.
+        #[prost(bool, tag = "5")]
+        pub from_parity: bool,
     }
     #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
     pub enum Kind {
@@ -457,12 +469,196 @@ pub mod copy_listing {
         pub row_files: ::prost::alloc::vec::Vec<super::RowFile>,
     }
 }
+/// Names one shard among all that a run has ever had.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ShardName {
+    #[prost(fixed64, tag = "1")]
+    pub run: u64,
+    #[prost(fixed64, tag = "2")]
+    pub generation: u64,
+    #[prost(message, optional, tag = "3")]
+    pub position: ::core::option::Option<ShardPosition>,
+}
+/// Asks what a shard has. This changes nothing.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Survey {
+    #[prost(enumeration = "Scope", tag = "1")]
+    pub scope: i32,
+    /// The shard answers only once some rank is connected to it, or worker 0 has said goodbye.
+    #[prost(bool, tag = "2")]
+    pub awaits_rank: bool,
+    /// With SCOPE_STORE, the shard fails if a live job is using the store.
+    #[prost(bool, tag = "3")]
+    pub checks_lease: bool,
+}
+/// Body: an Inventory, which is empty if a rank is connected.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Surveyed {
+    /// A random number, which is the same under all of the shard's addresses.
+    #[prost(fixed64, tag = "1")]
+    pub responder: u64,
+    /// Absent if the shard has no tables in memory.
+    #[prost(message, optional, tag = "2")]
+    pub loaded: ::core::option::Option<ShardName>,
+    #[prost(bool, tag = "3")]
+    pub has_ranks: bool,
+    #[prost(bool, tag = "4")]
+    pub has_store: bool,
+    /// Worker 0 has its result already, and so will not move the job.
+    #[prost(bool, tag = "5")]
+    pub has_first_worker_left: bool,
+}
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct Inventory {
+    #[prost(message, repeated, tag = "1")]
+    pub shards: ::prost::alloc::vec::Vec<StoredShard>,
+    /// Folders that were passed over because another pserver is using them.
+    #[prost(string, repeated, tag = "2")]
+    pub locked_folders: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// A folder with checkpoints of one shard.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct StoredShard {
+    #[prost(message, optional, tag = "1")]
+    pub name: ::core::option::Option<ShardName>,
+    #[prost(uint64, repeated, tag = "2")]
+    pub versions: ::prost::alloc::vec::Vec<u64>,
+    #[prost(string, tag = "3")]
+    pub folder: ::prost::alloc::string::String,
+    #[prost(enumeration = "stored_shard::Place", tag = "4")]
+    pub place: i32,
+}
+/// Nested message and enum types in `StoredShard`.
+pub mod stored_shard {
+    #[derive(
+        Clone,
+        Copy,
+        Debug,
+        PartialEq,
+        Eq,
+        Hash,
+        PartialOrd,
+        Ord,
+        ::prost::Enumeration
+    )]
+    #[repr(i32)]
+    pub enum Place {
+        /// The responder's own folder.
+        Own = 0,
+        /// A second copy that the responder holds.
+        Held = 1,
+        /// A folder that no pserver is using, or a second copy in such a folder.
+        Left = 2,
+        ObjectStore = 3,
+    }
+    impl Place {
+        /// String value of the enum field names used in the ProtoBuf definition.
+        ///
+        /// The values are not transformed in any way and thus are considered stable
+        /// (if the ProtoBuf definition does not change) and safe for programmatic use.
+        pub fn as_str_name(&self) -> &'static str {
+            match self {
+                Self::Own => "OWN",
+                Self::Held => "HELD",
+                Self::Left => "LEFT",
+                Self::ObjectStore => "OBJECT_STORE",
+            }
+        }
+        /// Creates an enum from field names used in the ProtoBuf definition.
+        pub fn from_str_name(value: &str) -> ::core::option::Option<Self> {
+            match value {
+                "OWN" => Some(Self::Own),
+                "HELD" => Some(Self::Held),
+                "LEFT" => Some(Self::Left),
+                "OBJECT_STORE" => Some(Self::ObjectStore),
+                _ => None,
+            }
+        }
+    }
+}
+/// Tells a shard to become `target`, by reading the checkpoints of an earlier generation.
+/// Body: a ReshardPlan.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Reshard {
+    #[prost(message, optional, tag = "1")]
+    pub target: ::core::option::Option<ShardName>,
+    /// Absent if the job has only one pserver.
+    #[prost(message, optional, tag = "2")]
+    pub copy: ::core::option::Option<CopyPlace>,
+}
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct ReshardPlan {
+    /// The trainer's job, which must be that of the checkpoints.
+    #[prost(message, optional, tag = "1")]
+    pub job: ::core::option::Option<Job>,
+    /// Shard 0 of the earlier generation.
+    #[prost(message, optional, tag = "2")]
+    pub earlier: ::core::option::Option<ShardName>,
+    #[prost(uint64, tag = "3")]
+    pub version: u64,
+    #[prost(message, repeated, tag = "4")]
+    pub sources: ::prost::alloc::vec::Vec<reshard_plan::Source>,
+    /// The earlier shards of which the object store has that version.
+    #[prost(uint32, repeated, tag = "5")]
+    pub shards_in_store: ::prost::alloc::vec::Vec<u32>,
+}
+/// Nested message and enum types in `ReshardPlan`.
+pub mod reshard_plan {
+    /// A folder with a checkpoint of one earlier shard, and the shard that can read that folder.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+    pub struct Source {
+        #[prost(uint32, tag = "1")]
+        pub earlier_shard: u32,
+        #[prost(string, tag = "2")]
+        pub address: ::prost::alloc::string::String,
+        #[prost(string, tag = "3")]
+        pub folder: ::prost::alloc::string::String,
+    }
+}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Resharded {
+    /// Empty if the shard is the target now. Otherwise says which file no source had intact.
+    #[prost(string, tag = "1")]
+    pub damage: ::prost::alloc::string::String,
+}
+/// Where a shard looks for checkpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
+#[repr(i32)]
+pub enum Scope {
+    /// Nowhere: it reports only the tables that it has loaded.
+    Memory = 0,
+    /// In its own folder, in the copies that it holds, and in the folders that other pservers have left.
+    Folders = 1,
+    Store = 2,
+}
+impl Scope {
+    /// String value of the enum field names used in the ProtoBuf definition.
+    ///
+    /// The values are not transformed in any way and thus are considered stable
+    /// (if the ProtoBuf definition does not change) and safe for programmatic use.
+    pub fn as_str_name(&self) -> &'static str {
+        match self {
+            Self::Memory => "SCOPE_MEMORY",
+            Self::Folders => "SCOPE_FOLDERS",
+            Self::Store => "SCOPE_STORE",
+        }
+    }
+    /// Creates an enum from field names used in the ProtoBuf definition.
+    pub fn from_str_name(value: &str) -> ::core::option::Option<Self> {
+        match value {
+            "SCOPE_MEMORY" => Some(Self::Memory),
+            "SCOPE_FOLDERS" => Some(Self::Folders),
+            "SCOPE_STORE" => Some(Self::Store),
+            _ => None,
+        }
+    }
+}
 /// A head that a trainer, an observer or another shard sends to a shard.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Request {
     #[prost(
         oneof = "request::Kind",
-        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15"
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17"
     )]
     pub kind: ::core::option::Option<request::Kind>,
 }
@@ -504,6 +700,10 @@ pub mod request {
         /// The shard answers whatever it is doing, and needs no job.
         #[prost(message, tag = "15")]
         Copy(super::CopyRequest),
+        #[prost(message, tag = "16")]
+        Survey(super::Survey),
+        #[prost(message, tag = "17")]
+        Reshard(super::Reshard),
     }
 }
 /// A head that a shard sends.
@@ -511,7 +711,7 @@ pub mod request {
 pub struct Reply {
     #[prost(
         oneof = "reply::Kind",
-        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15"
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18"
     )]
     pub kind: ::core::option::Option<reply::Kind>,
 }
@@ -553,23 +753,31 @@ pub mod reply {
         Values(super::PullId),
         #[prost(message, tag = "15")]
         Copy(super::CopyReply),
+        #[prost(message, tag = "16")]
+        Surveyed(super::Surveyed),
+        #[prost(message, tag = "17")]
+        Resharded(super::Resharded),
+        /// Answers a Check, a Claim or a Reshard: the shard is no longer as the trainer's survey found it.
+        #[prost(message, tag = "18")]
+        Outdated(super::Empty),
     }
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Empty {}
 /// Asks a shard for its job.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Describe {
     /// A shard that has no job says so, instead of waiting for a trainer to bring one.
     #[prost(bool, tag = "1")]
     pub allow_vacant: bool,
-    #[prost(message, optional, tag = "2")]
-    pub copy: ::core::option::Option<CopyPlace>,
+    /// Where a shard with no tables in memory looks for a job.
+    #[prost(enumeration = "Scope", tag = "3")]
+    pub scope: i32,
 }
 /// Body: the Job, unless the shard is vacant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Described {
-    /// The shard has read its folder, and has no job.
+    /// The shard has found no job.
     #[prost(bool, tag = "1")]
     pub is_vacant: bool,
 }
@@ -601,6 +809,8 @@ pub struct Claim {
     /// of its object store, if any.
     #[prost(bool, tag = "6")]
     pub fetch_elsewhere: bool,
+    #[prost(fixed64, tag = "7")]
+    pub generation: u64,
 }
 /// The shard would accept the Claim.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -659,6 +869,8 @@ pub struct Hello {
     /// The shard's index, by which a shard that has lost its folder finds its objects in the store.
     #[prost(uint32, tag = "7")]
     pub shard: u32,
+    #[prost(fixed64, tag = "8")]
+    pub generation: u64,
 }
 /// Answers a Hello. The trainer sends its pushes from `version` on.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use outrigger_transport::Severity;
 
-use crate::settings::{INIT_MODEL_PATH, SAVE_DIR};
+use crate::settings::SAVE_DIR;
 
 /// What sort of failure ended a process, for a program that decides whether to restart it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,7 +121,7 @@ pub enum Error {
     /// A pserver would outgrow its limit, its cgroup or its host.
     #[error(
         "table {table:?} has outgrown its pserver, which uses {usage}. The checkpoints are intact: \
-         {remedy} and start the job again, or continue on more pservers with {INIT_MODEL_PATH}"
+         {remedy} and start the job again, or start it on more pservers"
     )]
     #[non_exhaustive]
     OutOfMemory {

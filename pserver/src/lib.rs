@@ -46,6 +46,7 @@ mod fixtures;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod generation;
 mod job;
 mod memory;
 mod placement;

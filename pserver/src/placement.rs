@@ -24,9 +24,13 @@ impl Layout {
         ShardPosition { index: shard as u32, dense_shards: self.dense, sparse_shards: self.sparse }
     }
 
+    /// The index of the first shard that holds rows, and the number of such shards.
+    fn row_shards(self) -> (u32, u32) {
+        if self.sparse > 0 { (self.dense, self.sparse) } else { (0, self.dense) }
+    }
+
     pub fn shard_of_key(self, key: u64) -> usize {
-        let (first, count) =
-            if self.sparse > 0 { (self.dense, self.sparse) } else { (0, self.dense) };
+        let (first, count) = self.row_shards();
         first as usize + ((u128::from(mix(key)) * u128::from(count)) >> 64) as usize
     }
 
@@ -40,6 +44,30 @@ impl ShardPosition {
     pub fn is_valid(&self) -> bool {
         self.dense_shards > 0
             && u64::from(self.index) < u64::from(self.dense_shards) + u64::from(self.sparse_shards)
+    }
+
+    pub fn layout(&self) -> Layout {
+        Layout { dense: self.dense_shards, sparse: self.sparse_shards }
+    }
+
+    /// The hashes of this shard's keys, as a fraction of all: its index among the shards that hold
+    /// rows, and the number of those shards. `None` if this shard holds only dense tables.
+    fn key_share(&self) -> Option<(u64, u64)> {
+        let (first, count) = self.layout().row_shards();
+        Some((self.index.checked_sub(first)?.into(), count.into()))
+    }
+
+    /// The fraction of this shard's keys that belong to `other`, which may have another layout. It
+    /// is 0 only if no key does.
+    pub fn fraction_of_keys_in(&self, other: Self) -> f64 {
+        let Some(((own, own_count), (other, other_count))) =
+            self.key_share().zip(other.key_share())
+        else {
+            return 0.0;
+        };
+        let start = (own * other_count).max(other * own_count);
+        let end = ((own + 1) * other_count).min((other + 1) * own_count);
+        end.saturating_sub(start) as f64 / other_count as f64
     }
 
     /// The indices that this shard holds of a dense table of `len` values.
@@ -67,6 +95,16 @@ impl Worker {
 /// `worker` is not below `workers`, or if `workers` is above `trainers`.
 pub fn ranks_of_worker(worker: u32, workers: NonZeroU32, trainers: u32) -> Range<u32> {
     Worker { index: worker, count: workers.get() }.ranks(trainers)
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self { dense: 1, sparse: 0 } => write!(f, "1 shard"),
+            Self { dense, sparse: 0 } => write!(f, "{dense} shards"),
+            Self { dense, sparse } => write!(f, "{dense} dense and {sparse} sparse shards"),
+        }
+    }
 }
 
 impl fmt::Display for ShardPosition {
@@ -106,6 +144,16 @@ mod tests {
             assert_eq!(counts[..2], [0, 0]);
             assert!(counts[2..].iter().all(|count| (23_750..26_250).contains(count)), "{counts:?}");
         }
+    }
+
+    #[test]
+    fn a_shards_keys_go_to_the_few_shards_that_overlap_it() {
+        let second_of_two = Layout { dense: 2, sparse: 0 }.position(1);
+        let new = Layout { dense: 1, sparse: 5 };
+        let fractions =
+            [0, 1, 2, 3, 4, 5].map(|it| second_of_two.fraction_of_keys_in(new.position(it)));
+        assert_eq!(fractions, [0.0, 0.0, 0.0, 0.2, 0.4, 0.4]);
+        assert_eq!(new.position(0).fraction_of_keys_in(second_of_two), 0.0);
     }
 
     #[test]

@@ -3,13 +3,11 @@
 use outrigger_transport::Setting;
 
 pub const CHECKPOINT_URL: Setting = Setting("checkpoint_url");
-pub const HOST: Setting = Setting("host");
-pub const INIT_MODEL_PATH: Setting = Setting("init_model_path");
 pub const MEMORY_LIMIT: Setting = Setting("memory_limit");
 pub const NO_SECOND_COPY: Setting = Setting("no_second_copy");
 pub const NUM_GRADIENT_SERVERS: Setting = Setting("num_gradient_servers");
 pub const NUM_WORKERS: Setting = Setting("num_workers");
-pub const PORT: Setting = Setting("port");
+pub const PORTS_NUM: Setting = Setting("ports_num");
 pub const PSERVERS: Setting = Setting("pservers");
 pub const RECONNECT_TIMEOUT: Setting = Setting("reconnect_timeout");
 pub const REPLAY_MEMORY: Setting = Setting("replay_memory");

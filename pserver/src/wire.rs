@@ -60,6 +60,16 @@ impl Reply {
     }
 }
 
+impl CopyRequest {
+    /// The request, if it reads from a folder of an inventory and not from the sender's own copy.
+    pub fn read_of_folder(&self) -> Option<&copy_request::Read> {
+        match &self.kind {
+            Some(copy_request::Kind::Read(read)) if !read.folder.is_empty() => Some(read),
+            _ => None,
+        }
+    }
+}
+
 impl Failure {
     pub fn new(severity: crate::Severity, cause: impl AsRef<str>) -> Self {
         let severity = match severity {

@@ -519,3 +519,20 @@ def test_a_script_that_could_not_be_resumed_is_told_in_its_first_run(tmp_path):
         log["path"] = tmp_path
         for _ in it.remaining("a"):
             pass
+
+
+def test_a_script_resumes_on_other_pservers_with_the_same_bits(pserver, tmp_path):
+    expected = Script().run(epochs_of_batches)
+    options = {"save_dir": tmp_path, "saving_period_by_batches": 2}
+    with pytest.raises(Stopped):
+        Script(stop_at=4, ports_num=2, **options).run(epochs_of_batches)
+    servers = [pserver("--job_dir", tmp_path) for _ in range(3)]
+    script = Script(stop_at=9, pservers=[it.address for it in servers], **options)
+    assert script.optimizer.steps > 0
+    with pytest.raises(Stopped):
+        script.run(epochs_of_batches)
+    for server in servers:
+        server.kill()
+    script = Script(**options)
+    assert script.optimizer.steps > 4
+    assert script.run(epochs_of_batches) == expected

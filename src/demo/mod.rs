@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use outrigger_cluster::local_job::LocalJob;
+use outrigger_cluster::local_job::{LocalJob, TrainerCounts};
 use outrigger_cluster::supervisor::{Notice, Supervisor, SupervisorOptions};
 use outrigger_cluster::{Failure, Process};
 use outrigger_text::colour::Colour;
@@ -117,7 +117,11 @@ fn train_once(
     kill_step: Option<u64>,
     printer: &EventPrinter<'_>,
 ) -> Result<RunResult, Failure> {
-    job.start_trainers(command, TRAINERS, &job.pservers());
+    job.start_trainers(
+        command,
+        TrainerCounts { ranks: TRAINERS, workers: TRAINERS },
+        &job.pservers(),
+    );
     let mut kills = 0;
     while job.is_training() {
         match job.poll(TICK)? {

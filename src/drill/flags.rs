@@ -52,7 +52,7 @@ pub struct Flags {
 #[derive(Args)]
 #[command(next_help_heading = "Faults")]
 struct FaultFlags {
-    /// The faults to inject: kill, kill_pserver, stop, flip, damage_file, lose_disk and, over TCP, cut, delay and swallow [default: all]
+    /// The faults to inject: kill, kill_pserver, stop, flip, damage_file, lose_disk, resize and, over TCP, cut, delay and swallow [default: all]
     #[arg(long, value_name = "KIND,...", value_delimiter = ',', action = ArgAction::Set)]
     faults: Vec<FaultKind>,
     /// Go on past --seconds until each kind has fired this often, and fail if it has not
@@ -143,9 +143,11 @@ impl Flags {
     pub fn job(&self, folder: &Path, is_disturbed: bool) -> DrillJob {
         let mut command = match self.config() {
             Some(config) => self.model.command(config),
-            None => {
-                vec!["drill-trainer".into(), path_flag("step_limit", &StepLimit::file_in(folder))]
-            }
+            None => vec![
+                "drill-trainer".into(),
+                path_flag("step_limit", &StepLimit::file_in(folder)),
+                flag("ledger_shards", self.num_pservers),
+            ],
         };
         let trainers = self.num_trainers as usize;
         let replay_memory = self.replay_memory.unwrap_or_else(|| default_replay_memory(trainers));

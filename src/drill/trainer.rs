@@ -1,6 +1,6 @@
-//! `outrigger drill-trainer`: one rank of the drill's own job. It prints its audit, good or bad.
+//! `outrigger drill-trainer`: one worker of the drill's own job. It prints its ranks' audits, good or bad.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 
 use clap::{Args, value_parser};
@@ -25,6 +25,11 @@ pub struct Flags {
     #[arg(long, value_parser = value_parser!(u32).range(1..=i64::from(Workload::MAX_TRAINERS)))]
     num_trainers: u32,
     #[arg(long)]
+    num_workers: NonZeroU32,
+    /// The number of pservers with which the job began
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    ledger_shards: u16,
+    #[arg(long)]
     trainer_id: u32,
     #[arg(long)]
     seed: u64,
@@ -43,12 +48,13 @@ pub struct Flags {
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let workload = Workload::new(
         flags.num_trainers,
-        flags.pservers.len(),
+        flags.ledger_shards.into(),
         flags.seed,
         flags.saving_period_by_batches.get(),
         flags.sabotage,
     );
     let mut options = ClientOptions::new(flags.pservers, flags.trainer_id);
+    options.workers = Some(flags.num_workers);
     options.replay_memory = flags.replay_memory;
     let mut client = Client::connect(&options, &flags.connection.options(SERVICE)?)?;
 
@@ -62,9 +68,9 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
             supervisor.step(step, stats.damaged_frames);
         }
     };
-    let audit = workload.run(&mut client, includes, observe)?;
-    output.json(&audit)?;
-    if audit.findings.is_empty() {
+    let audits = workload.run(&mut client, includes, observe)?;
+    output.json(&audits)?;
+    if audits.iter().all(|audit| audit.findings.is_empty()) {
         client.goodbye();
     }
     Ok(())

@@ -12,8 +12,16 @@ use crate::{pserver, train};
 
 /// The flags that are not forwarded: their values differ from child to child, or travel in the
 /// children's environment.
-const REPLACED: [&str; 7] =
-    ["save_dir", "port", "pservers", "num_workers", "trainer_id", "metrics_port", "token_file"];
+const REPLACED: [&str; 8] = [
+    "save_dir",
+    "port",
+    "pservers",
+    "num_pservers",
+    "num_workers",
+    "trainer_id",
+    "metrics_port",
+    "token_file",
+];
 
 /// All that goes into the children's command lines.
 pub struct ChildCommands<'a> {
@@ -44,6 +52,9 @@ impl ChildCommands<'_> {
             "pserver".into(),
             flag("port", self.plan.pservers[index].port()),
             path_flag("save_dir", &self.config.pserver_dir(index)),
+            path_flag("job_dir", &self.config.save_dir),
+            flag("num_pservers", self.plan.pservers.len()),
+            "--await_trainers".into(),
         ];
         arguments.extend(self.forwarded.for_command::<pserver::Flags>(&REPLACED));
         arguments

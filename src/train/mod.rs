@@ -156,10 +156,9 @@ fn prepare_and_train(
 ) -> Result<TrainingReport, Failure> {
     // Dial before the data is read, which may take longer than pservers wait for a first trainer.
     let mut client = if config.embeds_pserver() { None } else { Some(config.connect(network)?) };
-    let embedded_folder = RankConfig::embedded_folder(&options.save_dir);
     let pservers = match &mut client {
         Some(client) => outrigger_trainer::JobLocation::Running(client),
-        None => outrigger_trainer::JobLocation::InFolder(&embedded_folder),
+        None => outrigger_trainer::JobLocation::InFolder(&options.save_dir),
     };
     match (Trainer::prepare(options.clone(), pservers)?, client) {
         (Prepared::Finished(report), client) => {

@@ -41,7 +41,7 @@ pub struct Job {
     folder: TempDir,
     /// A loopback address that no other test uses, so that its ports are free.
     host: String,
-    shards: usize,
+    pub shards: usize,
     trainers: usize,
     /// The flags of every trainer. They name the data, and override the usual ones.
     flags: String,

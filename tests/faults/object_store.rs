@@ -128,6 +128,26 @@ fn a_job_that_loses_every_folder_resumes_from_the_store_and_leaves_only_what_is_
 }
 
 #[test]
+fn a_job_that_loses_every_folder_moves_to_other_pservers_and_the_store_forgets_the_earlier_ones() {
+    let Some(minio) = Minio::start() else { return };
+    let mut job = stored_job(&minio);
+    job.start_all();
+    upload_through(&mut job, 0, 300);
+    lose_everything(&mut job);
+    damage(&minio, "job/shard-0", &names_ending(&minio, "job/shard-0", ".rows")[0]);
+    job.shards = 3;
+    job.start_all();
+    assert_eq!(job.wait_for_step(0), 301);
+    job.finish();
+    assert_same_bits(&job, &minio);
+
+    let folders = Vec::from_iter(minio.open("job").list().unwrap().folders);
+    assert!(folders.len() == 1 && folders[0].starts_with("generation-1-"), "{folders:?}");
+    assert_eq!(run(&job, &format!("export --save_dir {URL} --output out.safetensors")).0, Some(0));
+    assert!(fs::read(job.output("../out.safetensors")).unwrap() == *UNDISTURBED);
+}
+
+#[test]
 fn training_goes_on_while_the_store_is_down_and_the_job_ends_only_once_it_is_back() {
     let Some(mut minio) = Minio::start() else { return };
     let mut job = stored_job(&minio);

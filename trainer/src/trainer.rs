@@ -95,7 +95,8 @@ pub struct Trainer {
 pub enum JobLocation<'a> {
     /// Running pservers. The client has this rank, and has not joined.
     Running(&'a mut Client),
-    /// The save directory of a pserver that the caller starts afterwards, for a job of one rank.
+    /// A folder that holds the pservers' save directories, for a job whose pserver the caller starts
+    /// afterwards.
     InFolder(&'a Path),
 }
 
@@ -151,7 +152,7 @@ impl Trainer {
         let (stored_job, has_looked_up_job) = match &mut pservers {
             JobLocation::InFolder(directory) => {
                 let in_store = || Job::stored_in(Path::new(&options.object_store.as_ref()?.url));
-                (Job::stored_in(directory).or_else(in_store), true)
+                (Job::stored_in_job_dir(directory).or_else(in_store), true)
             }
             // Rank 0's data decides how this rank reads its own.
             JobLocation::Running(client) if options.has_own_data && options.worker > 0 => {

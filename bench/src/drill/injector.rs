@@ -1,11 +1,13 @@
 //! Applies a schedule's faults when they are due, ends the lasting ones, and records those that fire.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 use std::{fs, mem};
 
-use outrigger_cluster::local_job::LocalJob;
+use outrigger_cluster::local_job::{LocalJob, TrainerCounts};
 use outrigger_cluster::{Failure, Process};
 
 use super::job_files::{self, JobFile};
@@ -25,6 +27,8 @@ pub struct FaultInjector {
     paused_since: Option<Instant>,
     /// The time of the first turn.
     start: Option<Instant>,
+    /// The trainers' command line, without what gives each its place in the job.
+    trainer_command: Vec<OsString>,
     proxies: Vec<Proxy>,
     /// The processes that SIGSTOP has stopped, each with the time at which it continues.
     stopped: Vec<(Process, Instant)>,
@@ -61,8 +65,7 @@ struct OpenLoss {
 }
 
 impl FaultInjector {
-    /// If the plan [needs proxies](DrillPlan::needs_proxies), there must be one before each pserver.
-    pub fn new(plan: DrillPlan, proxies: Vec<Proxy>) -> Self {
+    pub fn new(plan: DrillPlan, trainer_command: Vec<OsString>) -> Self {
         let fired = plan.kinds.iter().map(|&kind| (kind, 0)).collect();
         let timeline = Timeline::new(plan.trainers);
         let mut schedule = FaultSchedule::new(plan);
@@ -71,7 +74,8 @@ impl FaultInjector {
             schedule,
             paused_since: None,
             start: None,
-            proxies,
+            trainer_command,
+            proxies: Vec::new(),
             stopped: Vec::new(),
             network_faults: Vec::new(),
             pending_flips: Vec::new(),
@@ -79,6 +83,22 @@ impl FaultInjector {
             fired,
             timeline,
         }
+    }
+
+    /// Starts this many trainers, and a proxy before each pserver if the plan needs that.
+    pub fn start_trainers(
+        &mut self,
+        workers: usize,
+        job: &mut LocalJob<'_>,
+    ) -> Result<(), Failure> {
+        let (plan, mut addresses) = (self.schedule.plan(), job.pservers());
+        if plan.needs_proxies() {
+            self.proxies = addresses.into_iter().map(start_proxy).collect::<Result<_, _>>()?;
+            addresses = self.proxies.iter().map(Proxy::address).collect();
+        }
+        let counts = TrainerCounts { ranks: plan.trainers, workers };
+        job.start_trainers(&self.trainer_command, counts, &addresses);
+        Ok(())
     }
 
     /// Records that `rank` took `step`, counted from 1, at the time `at`.
@@ -105,7 +125,12 @@ impl FaultInjector {
         if self.open_loss.as_ref().is_some_and(|open| self.has_healed(&open.loss, job)) {
             self.open_loss = None;
         }
-        if let Some(open) = self.open_loss.as_mut().filter(|_| self.next_fault.fault.is_loss()) {
+        let must_wait = |open: &&mut OpenLoss| match self.next_fault.fault {
+            // A resize may interrupt another one.
+            Fault::Resize { .. } => !matches!(open.loss, Loss::Resize),
+            ref fault => fault.is_loss(),
+        };
+        if let Some(open) = self.open_loss.as_mut().filter(must_wait) {
             open.awaited_since.get_or_insert(now);
             return Ok(());
         }
@@ -160,13 +185,7 @@ impl FaultInjector {
 
     /// A restarted pserver may still be fetching files, so the job must have recovered first.
     fn has_healed(&self, loss: &Loss, job: &LocalJob<'_>) -> bool {
-        self.timeline.has_recovered()
-            && loss.has_healed(&self.list_files(job), self.schedule.plan().pservers)
-    }
-
-    fn list_files(&self, job: &LocalJob<'_>) -> Vec<JobFile> {
-        let processes = self.schedule.all_processes().into_iter();
-        job_files::list(&Vec::from_iter(processes.map(|process| (process, job.folder(process)))))
+        self.timeline.has_recovered() && loss.has_healed(&list_files(job), job.pservers().len())
     }
 
     fn apply(&mut self, due: ScheduledFault, job: &mut LocalJob<'_>) -> Result<(), Failure> {
@@ -179,6 +198,7 @@ impl FaultInjector {
             }
             Fault::LoseDisk { pserver } => self.lose_disk(Process::Pserver(pserver), job)?,
             Fault::DamageFile(damage) => self.damage_file(damage, job),
+            Fault::Resize { pservers, workers } => self.resize(pservers, workers, job)?,
             Fault::Stop { process, lasts } => {
                 let is_running = self.stopped.iter().all(|(stopped, _)| *stopped != process);
                 if is_running && job.supervisor.pause(process) {
@@ -207,6 +227,28 @@ impl FaultInjector {
         Ok(())
     }
 
+    fn resize(
+        &mut self,
+        pservers: usize,
+        workers: usize,
+        job: &mut LocalJob<'_>,
+    ) -> Result<(), Failure> {
+        let (start, kills) = (Instant::now(), job.processes().count());
+        self.stopped.clear();
+        self.network_faults.clear();
+        job.restart(pservers)?;
+        self.timeline.resize(workers);
+        let text = format!(
+            "killed the job, and restarted it with {pservers} pserver(s) and {workers} worker(s)"
+        );
+        self.record_loss(
+            Loss::Resize,
+            FaultRecord { kills, ..FaultRecord::new(FaultKind::Resize, text) },
+            start,
+        );
+        self.start_trainers(workers, job)
+    }
+
     fn lose_disk(&mut self, pserver: Process, job: &mut LocalJob<'_>) -> Result<(), Failure> {
         let (start, folder) = (Instant::now(), job.folder(pserver));
         let Some(mut record) = self.kill(FaultKind::LoseDisk, &[pserver], job) else {
@@ -219,7 +261,7 @@ impl FaultInjector {
     }
 
     fn damage_file(&mut self, planned: FileDamage, job: &mut LocalJob<'_>) {
-        let (start, files) = (Instant::now(), self.list_files(job));
+        let (start, files) = (Instant::now(), list_files(job));
         let targets = Loss::targets(&files);
         let Some(index) = planned.file.checked_rem(targets.len() as u64) else { return };
         let file = targets[index as usize];
@@ -296,6 +338,14 @@ impl FaultInjector {
         *self.fired.entry(record.kind).or_default() += 1;
         self.timeline.add(record, fired, in_effect);
     }
+}
+
+fn start_proxy(pserver: SocketAddr) -> Result<Proxy, Failure> {
+    Proxy::start((Ipv4Addr::LOCALHOST, 0).into(), pserver).map_err(Failure::cannot("start a proxy"))
+}
+
+fn list_files(job: &LocalJob<'_>) -> Vec<JobFile> {
+    job_files::list(&Vec::from_iter(job.processes().map(|process| (process, job.folder(process)))))
 }
 
 fn describe(fault: NetworkFault, shard: usize) -> String {

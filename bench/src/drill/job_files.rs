@@ -35,6 +35,12 @@ impl JobFile {
         (self.copy_of.map_or(self.process, Process::Pserver), self.name())
     }
 
+    /// The name of the folder that a resize has made for this file, if any.
+    pub fn generation(&self) -> Option<&str> {
+        let folders = self.path.iter().rev().take(3).filter_map(|name| name.to_str());
+        folders.into_iter().find(|name| name.starts_with("generation-"))
+    }
+
     /// The step with which the name of a checkpoint or a row file begins.
     fn step(&self) -> Option<u64> {
         self.name().split(['-', '.']).next()?.parse().ok()

@@ -2,6 +2,7 @@
 //!
 //! A job promises to survive one loss at a time, so the next loss must wait for that.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -15,6 +16,8 @@ use super::schedule::Damage;
 pub enum Loss {
     /// A pserver's whole folder was deleted.
     Disk,
+    /// The job was resized, and may not have moved its checkpoints yet.
+    Resize,
     /// A file was damaged or deleted. The open handle follows the file through any rename, and keeps
     /// its inode number from being used again.
     File { file: JobFile, handle: File },
@@ -62,6 +65,10 @@ impl Loss {
                 has_copies && is_out_of_use(handle, files) && !is_only_in_copy(file, files)
             }
             Self::Disk => has_copies,
+            Self::Resize => {
+                let weights = files.iter().filter(|file| file.holds_weights());
+                has_copies && BTreeSet::from_iter(weights.map(JobFile::generation)).len() == 1
+            }
         }
     }
 }

@@ -1,12 +1,11 @@
 //! Runs the drill's job once, under faults or without.
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
-use outrigger_cluster::local_job::{JobCommands, LocalJob};
+use outrigger_cluster::local_job::{JobCommands, LocalJob, TrainerCounts};
 use outrigger_cluster::supervisor::{Notice, Supervisor};
 use outrigger_cluster::{Failure, Process};
 use serde::Deserialize;
@@ -16,7 +15,6 @@ use super::injector::FaultInjector;
 use super::schedule::DrillPlan;
 use super::step_limit::StepLimit;
 use super::timeline::FaultRecord;
-use crate::proxy::Proxy;
 
 /// How often the fault injector gets a turn.
 const TICK: Duration = Duration::from_millis(5);
@@ -30,6 +28,13 @@ pub enum DrillJob {
     Counting(Vec<OsString>),
     /// The user's model, with this command line for its trainers. It ends with its data.
     Model(Vec<OsString>),
+}
+
+impl DrillJob {
+    fn command(&self) -> &[OsString] {
+        let (Self::Counting(command) | Self::Model(command)) = self;
+        command
+    }
 }
 
 /// The result of a run under faults.
@@ -77,7 +82,8 @@ impl<'a> DrillRun<'a> {
     /// Runs the job with no fault. A counting job takes `steps` steps.
     pub fn undisturbed(mut self, steps: u64) -> Result<Audit, Failure> {
         self.step_limit.end_at(steps).map_err(cannot_write_limit)?;
-        self.start_trainers(&self.processes.pservers());
+        let counts = TrainerCounts { ranks: self.plan.trainers, workers: self.plan.trainers };
+        self.processes.start_trainers(self.job.command(), counts, &self.processes.pservers());
         while self.is_running() {
             self.poll()?;
         }
@@ -89,14 +95,9 @@ impl<'a> DrillRun<'a> {
         mut self,
         mut show: impl FnMut(&FaultRecord) -> Result<(), Failure>,
     ) -> Result<DisturbedRun, Failure> {
-        let (mut addresses, mut proxies) = (self.processes.pservers(), Vec::new());
-        if self.plan.needs_proxies() {
-            proxies = addresses.into_iter().map(start_proxy).collect::<Result<_, _>>()?;
-            addresses = proxies.iter().map(Proxy::address).collect();
-        }
-        let mut injector = FaultInjector::new(self.plan.clone(), proxies);
+        let mut injector = FaultInjector::new(self.plan.clone(), self.job.command().to_vec());
         self.step_limit.keep_ahead_of(0).map_err(cannot_write_limit)?;
-        self.start_trainers(&addresses);
+        injector.start_trainers(self.plan.trainers, &mut self.processes)?;
 
         let (mut may_inject, mut shown, mut damage_reports) = (false, 0, 0);
         while self.is_running() {
@@ -138,11 +139,6 @@ impl<'a> DrillRun<'a> {
         }
     }
 
-    fn start_trainers(&mut self, pservers: &[SocketAddr]) {
-        let (DrillJob::Counting(command) | DrillJob::Model(command)) = &self.job;
-        self.processes.start_trainers(command, self.plan.trainers, pservers);
-    }
-
     fn is_running(&self) -> bool {
         self.failed_audit.is_none() && self.processes.is_training()
     }
@@ -153,10 +149,8 @@ impl<'a> DrillRun<'a> {
         if let (Some(Notice::Finished(Process::Trainer(rank))), DrillJob::Counting(_)) =
             (&notice, &self.job)
         {
-            let audit: Audit = self.processes.result(*rank)?;
-            if !audit.findings.is_empty() {
-                self.failed_audit = Some(audit);
-            }
+            let audits: Vec<Audit> = self.processes.result(*rank)?;
+            self.failed_audit = audits.into_iter().find(|audit| !audit.findings.is_empty());
         }
         Ok(notice)
     }
@@ -173,8 +167,8 @@ impl<'a> DrillRun<'a> {
                 Ok(Audit::of_model(steps, samples, self.processes.model_digest()?))
             }
             DrillJob::Counting(_) => {
-                let ranks = (0..self.plan.trainers).map(|rank| self.processes.result(rank));
-                Ok(Audit::of_ranks(&ranks.collect::<Result<Vec<_>, _>>()?))
+                let workers = (0..self.processes.workers()).map(|it| self.processes.result(it));
+                Ok(Audit::of_ranks(&workers.collect::<Result<Vec<Vec<_>>, _>>()?.concat()))
             }
         }
     }
@@ -185,10 +179,6 @@ impl<'a> DrillRun<'a> {
         let mut sizes = (0..self.plan.pservers).map(|index| self.processes.checkpoint_bytes(index));
         sizes.all(|size| size.is_some_and(|size| size >= min_bytes))
     }
-}
-
-fn start_proxy(pserver: SocketAddr) -> Result<Proxy, Failure> {
-    Proxy::start((Ipv4Addr::LOCALHOST, 0).into(), pserver).map_err(Failure::cannot("start a proxy"))
 }
 
 fn cannot_write_limit(cause: io::Error) -> Failure {

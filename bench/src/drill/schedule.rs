@@ -15,6 +15,8 @@ const BURST_GAP_MICROS: u64 = 200_000;
 /// A flip or a cut hits one of the next this many bytes.
 const MAX_FAULT_OFFSET: u64 = 128 << 10;
 const LONGEST_DELAY_MILLIS: u64 = 20;
+/// A resized job has at most this many pservers more than at its start.
+const MAX_EXTRA_PSERVERS: usize = 3;
 
 /// A kind of fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,11 +39,13 @@ pub enum FaultKind {
     LoseDisk,
     /// One file in the folder of any process is changed, cut short or deleted.
     DamageFile,
+    /// SIGKILL to the whole job, which is restarted with other numbers of pservers and workers.
+    Resize,
 }
 
 impl FaultKind {
     /// Every kind.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Kill,
         Self::KillPserver,
         Self::Stop,
@@ -51,6 +55,7 @@ impl FaultKind {
         Self::Swallow,
         Self::LoseDisk,
         Self::DamageFile,
+        Self::Resize,
     ];
 
     /// Whether the fault can be applied only by a proxy, which carries only TCP.
@@ -70,6 +75,7 @@ impl FaultKind {
             Self::Swallow => "swallow",
             Self::LoseDisk => "lose_disk",
             Self::DamageFile => "damage_file",
+            Self::Resize => "resize",
         }
     }
 }
@@ -108,9 +114,9 @@ pub struct DrillPlan {
     pub kinds: Vec<FaultKind>,
     /// Where the faults of kind [`FaultKind::Flip`] are applied.
     pub flip_site: FlipSite,
-    /// The number of pservers, at least one.
+    /// The number of pservers at the start, at least one.
     pub pservers: usize,
-    /// The number of trainers, at least one.
+    /// The number of ranks, at least one. At the start each has a worker of its own.
     pub trainers: usize,
     /// How long the faults go on.
     pub duration: Duration,
@@ -144,6 +150,7 @@ pub enum Fault {
     Network { shard: usize, fault: NetworkFault, lasts: Option<Duration> },
     LoseDisk { pserver: usize },
     DamageFile(FileDamage),
+    Resize { pservers: usize, workers: usize },
 }
 
 impl Fault {
@@ -189,6 +196,9 @@ pub struct ScheduledFault {
 /// Generates a plan's faults, one after another.
 pub struct FaultSchedule {
     plan: DrillPlan,
+    /// The job's size after the faults so far.
+    pservers: usize,
+    workers: usize,
     /// How many random numbers have been drawn.
     draws: u64,
     /// The kinds that are yet to come in this round. Each round has every kind once.
@@ -199,7 +209,8 @@ pub struct FaultSchedule {
 
 impl FaultSchedule {
     pub fn new(plan: DrillPlan) -> Self {
-        Self { plan, draws: 0, remaining_kinds: Vec::new(), left_in_burst: 0 }
+        let (pservers, workers) = (plan.pservers, plan.trainers);
+        Self { plan, pservers, workers, draws: 0, remaining_kinds: Vec::new(), left_in_burst: 0 }
     }
 
     pub fn plan(&self) -> &DrillPlan {
@@ -225,7 +236,7 @@ impl FaultSchedule {
 
     /// Draws the victims and the parameters of a fault of this kind.
     fn fault(&mut self, kind: FaultKind) -> Fault {
-        let shard = self.random_below(self.plan.pservers as u64) as usize;
+        let shard = self.random_below(self.pservers as u64) as usize;
         let direction = [Direction::ToServer, Direction::ToClient][self.random_below(2) as usize];
         let (after, lasts) =
             (self.log_uniform_below(MAX_FAULT_OFFSET), self.random_fraction_of(self.plan.outage));
@@ -243,7 +254,7 @@ impl FaultSchedule {
                 let receiver = match direction {
                     Direction::ToServer => Process::Pserver(shard),
                     Direction::ToClient => {
-                        Process::Trainer(self.random_below(self.plan.trainers as u64) as usize)
+                        Process::Trainer(self.random_below(self.workers as u64) as usize)
                     }
                 };
                 Fault::Flip { receiver, request: FlipRequest { after, bit } }
@@ -255,12 +266,23 @@ impl FaultSchedule {
             FaultKind::Swallow => lasting(NetworkFault::Swallow),
             FaultKind::LoseDisk => Fault::LoseDisk { pserver: shard },
             FaultKind::DamageFile => Fault::DamageFile(self.file_damage()),
+            FaultKind::Resize => self.resize(),
         }
+    }
+
+    /// Draws another number of pservers, and any number of workers.
+    fn resize(&mut self) -> Fault {
+        let fewest = if self.plan.kinds.contains(&FaultKind::LoseDisk) { 2 } else { 1 };
+        let mut counts = Vec::from_iter(fewest..=self.plan.pservers + MAX_EXTRA_PSERVERS);
+        counts.retain(|&count| count != self.pservers);
+        self.pservers = counts[self.random_below(counts.len() as u64) as usize];
+        self.workers = 1 + self.random_below(self.plan.trainers as u64) as usize;
+        Fault::Resize { pservers: self.pservers, workers: self.workers }
     }
 
     fn file_damage(&mut self) -> FileDamage {
         // With no second copy to compare, the drill could not tell whether a deleted file is needed.
-        let damages: &[Damage] = match self.plan.pservers {
+        let damages: &[Damage] = match self.pservers {
             1 => &[Damage::Invert, Damage::Truncate],
             _ => &[Damage::Invert, Damage::Truncate, Damage::Delete],
         };
@@ -272,9 +294,9 @@ impl FaultSchedule {
         }
     }
 
-    pub fn all_processes(&self) -> Vec<Process> {
-        let pservers = (0..self.plan.pservers).map(Process::Pserver);
-        pservers.chain((0..self.plan.trainers).map(Process::Trainer)).collect()
+    fn all_processes(&self) -> Vec<Process> {
+        let pservers = (0..self.pservers).map(Process::Pserver);
+        pservers.chain((0..self.workers).map(Process::Trainer)).collect()
     }
 
     fn victim(&mut self) -> Process {
@@ -343,16 +365,24 @@ mod tests {
 
     #[test]
     fn each_round_has_every_kind_and_kills_reach_every_set_of_processes() {
-        let (faults, mut sets) = (faults(1, 9 * 400), Vec::new());
-        for round in faults.chunks(9) {
+        let (faults, mut sets) = (faults(1, 10 * 4000), Vec::new());
+        for round in faults.chunks(10) {
             assert!(
                 FaultKind::ALL
                     .iter()
                     .all(|&kind| round.iter().any(|scheduled| scheduled.kind == kind))
             );
         }
-        for scheduled in faults.iter().filter(|scheduled| scheduled.kind == FaultKind::Kill) {
-            if !sets.contains(&&scheduled.fault) {
+        let mut size = (2, 2);
+        for scheduled in &faults {
+            if let Fault::Resize { pservers, workers } = scheduled.fault {
+                assert!(pservers != size.0 && (2..=5).contains(&pservers) && workers <= 2);
+                size = (pservers, workers);
+            }
+            if scheduled.kind == FaultKind::Kill
+                && size == (2, 2)
+                && !sets.contains(&&scheduled.fault)
+            {
                 sets.push(&scheduled.fault);
             }
         }

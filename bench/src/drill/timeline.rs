@@ -115,6 +115,13 @@ impl Timeline {
         });
     }
 
+    /// Follows another number of workers from now on. Each must get past the job's furthest step.
+    pub fn resize(&mut self, workers: usize) {
+        let resized = |steps: &[u64]| vec![steps.iter().copied().max().unwrap_or(0); workers];
+        self.furthest_steps = resized(&self.furthest_steps);
+        self.open.iter_mut().for_each(|open| open.furthest_steps = resized(&open.furthest_steps));
+    }
+
     /// Records a rank's step, and closes the faults that all ranks have now recovered from. `at` is
     /// when the rank took the step, which may be well before now.
     pub fn note_step(&mut self, rank: usize, step: u64, at: Instant) {

@@ -66,7 +66,7 @@ impl FromStr for Sabotage {
     }
 }
 
-/// The drill's own job, which each rank runs in place of a model.
+/// The drill's own job, which each worker runs in place of a model.
 pub struct Workload {
     job: Job,
     ledger: Ledger,
@@ -76,6 +76,7 @@ pub struct Workload {
 
 /// The pull of one step's weights, with its keys.
 struct StartedPull {
+    rank: u32,
     /// The number of updates that the weights must have had.
     step: u64,
     batch: Keys,
@@ -96,7 +97,7 @@ impl Workload {
     /// The most ranks for which the ledgers' sums are exact.
     pub const MAX_TRAINERS: u32 = 256;
 
-    /// A job on `shards` shards, each of which holds both kinds of table.
+    /// A job that begins on `shards` shards, each of which holds both kinds of table.
     pub fn new(
         trainers: u32,
         shards: usize,
@@ -122,7 +123,8 @@ impl Workload {
         Self { job, ledger_keys: ledger.keys(), ledger, sabotage }
     }
 
-    /// Runs the job to its end as the client's rank, or returns at the first pull with a finding.
+    /// Runs the job to its end as the client's ranks, and gives their audits. The first pull with a
+    /// finding ends the run, with only that audit.
     ///
     /// `includes` says whether a step, from 0, is part of the job, and must tell every rank the same.
     /// After each push, `observe` gets the number of steps and the client's counters.
@@ -131,42 +133,56 @@ impl Workload {
         client: &mut Client,
         mut includes: impl FnMut(u64) -> Result<bool, E>,
         mut observe: impl FnMut(u64, Stats),
-    ) -> Result<Audit, E> {
-        let (mut step, mut history) = resume_position(&client.join(&self.job)?)?;
+    ) -> Result<Vec<Audit>, E> {
+        let (mut step, mut histories) = resume_position(client.join(&self.job)?)?;
         let mut ahead = None;
         loop {
             let outcome = match includes(step)? {
-                true => self.take_step(client, step, &mut history, &mut ahead),
-                false => self.conclude(client, step, history).map(Some),
+                true => self.take_steps(client, step, &mut histories, &mut ahead),
+                false => self.conclude(client, step, &histories).map(Some),
             };
             match outcome {
-                Ok(Some(audit)) => return Ok(audit),
+                Ok(Some(audits)) => return Ok(audits),
                 Ok(None) => {
                     step += 1;
                     observe(step, client.stats());
                 }
-                Err(Error::StartOver) => (step, history) = resume_position(&client.resume()?)?,
+                Err(Error::StartOver) => (step, histories) = resume_position(client.resume()?)?,
                 Err(error) => return Err(error.into()),
             }
         }
     }
 
-    /// Pulls and pushes one step. Returns an audit only if the pull shows something wrong.
-    /// `ahead` carries the next step's pull from one call to the next.
-    fn take_step(
+    /// Takes one step for each rank. Returns an audit only if a pull shows something wrong.
+    /// `ahead` carries the first rank's next pull from one call to the next.
+    fn take_steps(
         &self,
         client: &mut Client,
         step: u64,
-        history: &mut u64,
+        histories: &mut [u64],
         ahead: &mut Option<StartedPull>,
-    ) -> Result<Option<Audit>, Error> {
-        let started = match ahead.take().filter(|started| client.can_wait(&started.pull)) {
-            Some(started) => started,
-            None => self.start_pull(client, step)?,
-        };
-        if !(step + 1).is_multiple_of(PLAIN_PULL_PERIOD) {
-            *ahead = Some(self.start_pull(client, step + 1)?);
+    ) -> Result<Option<Vec<Audit>>, Error> {
+        let mut started = ahead.take().filter(|started| client.can_wait(&started.pull));
+        for (rank, history) in client.ranks().zip(histories) {
+            let started = started.take().map_or_else(|| self.start_pull(client, rank, step), Ok)?;
+            if rank == client.ranks().start && !(step + 1).is_multiple_of(PLAIN_PULL_PERIOD) {
+                *ahead = Some(self.start_pull(client, rank, step + 1)?);
+            }
+            if let Some(audit) = self.take_step(client, started, history)? {
+                return Ok(Some(vec![audit]));
+            }
         }
+        Ok(None)
+    }
+
+    /// Waits for one rank's pull, and pushes that rank's step.
+    fn take_step(
+        &self,
+        client: &mut Client,
+        started: StartedPull,
+        history: &mut u64,
+    ) -> Result<Option<Audit>, Error> {
+        let step = started.step;
         let pulled_step = self.wait_and_check(client, started, *history)?;
         if !pulled_step.audit.findings.is_empty() {
             return Ok(Some(pulled_step.audit));
@@ -182,10 +198,29 @@ impl Workload {
         Ok(None)
     }
 
-    /// Finishes the job, and hashes the final weights.
-    fn conclude(&self, client: &mut Client, steps: u64, history: u64) -> Result<Audit, Error> {
-        client.finish(|| history.to_le_bytes().into())?;
-        let started = self.start_pull(client, steps)?;
+    /// Finishes the job, and audits each rank.
+    fn conclude(
+        &self,
+        client: &mut Client,
+        steps: u64,
+        histories: &[u64],
+    ) -> Result<Vec<Audit>, Error> {
+        for history in histories {
+            client.finish(|| history.to_le_bytes().into())?;
+        }
+        let ranks = client.ranks().zip(histories);
+        ranks.map(|(rank, &history)| self.audit_end(client, rank, steps, history)).collect()
+    }
+
+    /// Checks the ledgers of a finished job, and hashes the final weights.
+    fn audit_end(
+        &self,
+        client: &mut Client,
+        rank: u32,
+        steps: u64,
+        history: u64,
+    ) -> Result<Audit, Error> {
+        let started = self.start_pull(client, rank, steps)?;
         let PulledStep { mut audit, history, .. } =
             self.wait_and_check(client, started, history)?;
         let mut digest = blake3::Hasher::new();
@@ -204,8 +239,8 @@ impl Workload {
     }
 
     /// Starts to pull all four tables, for the present step or the next.
-    fn start_pull(&self, client: &mut Client, step: u64) -> Result<StartedPull, Error> {
-        let key = |index| mix(hash([client.rank().into(), step, index]) % ROWS);
+    fn start_pull(&self, client: &mut Client, rank: u32, step: u64) -> Result<StartedPull, Error> {
+        let key = |index| mix(hash([rank.into(), step, index]) % ROWS);
         let batch = client.route(&(0..BATCH_KEYS).map(key).collect::<Vec<_>>())?;
         let cells = client.route(&self.ledger_keys)?;
         let wants = [
@@ -217,14 +252,14 @@ impl Workload {
         let is_ahead = step > client.step();
         let pull =
             if is_ahead { client.start_pull_ahead(&wants) } else { client.start_pull(&wants) }?;
-        Ok(StartedPull { step, batch, cells, pull })
+        Ok(StartedPull { rank, step, batch, cells, pull })
     }
 
     /// Waits for a pull, and checks the ledgers.
     fn wait_and_check(
         &self,
         client: &mut Client,
-        StartedPull { step, batch, cells, pull }: StartedPull,
+        StartedPull { rank, step, batch, cells, pull }: StartedPull,
         history: u64,
     ) -> Result<PulledStep, Error> {
         let pulled = client.wait(&pull)?;
@@ -238,7 +273,7 @@ impl Workload {
         }
         let rows = in_given_order(values(SPARSE), &batch, WIDTH);
         let bits = values(DENSE).iter().chain(&rows).map(|weight| weight.to_bits().into());
-        let history = hash([history, client.rank().into()].into_iter().chain(bits));
+        let history = hash([history, rank.into()].into_iter().chain(bits));
         Ok(PulledStep { audit, history, batch, pulled })
     }
 
@@ -301,13 +336,16 @@ fn in_given_order(rows: &[f32], keys: &Keys, width: usize) -> Vec<f32> {
     keys.slots().iter().flat_map(|&slot| &rows[slot as usize * width..][..width]).copied().collect()
 }
 
-/// The step, and the hash of earlier pulls, with which a rank resumes.
-fn resume_position(resume: &Resume) -> Result<(u64, u64), Error> {
-    match (resume.step, <[u8; 8]>::try_from(&resume.state[..])) {
-        (0, _) => Ok((0, 0)),
-        (step, Ok(state)) => Ok((step - u64::from(resume.finished), u64::from_le_bytes(state))),
-        (step, Err(_)) => {
+/// The step with which a worker resumes, and each rank's hash of its earlier pulls.
+fn resume_position(resume: Resume) -> Result<(u64, Vec<u64>), Error> {
+    let step = resume.step;
+    let history = |state: Vec<u8>| match state.try_into() {
+        Ok(state) => Ok(u64::from_le_bytes(state)),
+        Err(_) if step == 0 => Ok(0),
+        Err(_) => {
             Err(Error::Inconsistent(format!("the shards hold no drill's state for step {step}")))
         }
-    }
+    };
+    let histories = [resume.state].into_iter().chain(resume.further_states).map(history);
+    Ok((step - u64::from(resume.finished), histories.collect::<Result<_, _>>()?))
 }

@@ -15,6 +15,10 @@ use crate::Failure;
 pub struct PserverConfig {
     /// Where checkpoints go.
     pub save_dir: PathBuf,
+    /// Where the job's other pservers have their save directories, if that is known.
+    pub job_dir: Option<PathBuf>,
+    /// How many pservers the job has now, if that is known.
+    pub pservers: Option<NonZeroUsize>,
     /// The prefix in an object store to which checkpoints go as well.
     pub checkpoint_url: Option<String>,
     /// The first port. 0 picks free ones.
@@ -52,6 +56,12 @@ impl PserverConfig {
         }
         require_checkpoint_url(&mut options, self.checkpoint_url.as_deref());
         let mut pserver = Pserver::bind(&address, self.ports.count(), &self.save_dir, &options)?;
+        if let Some(job_dir) = &self.job_dir {
+            pserver.share_directory(job_dir);
+        }
+        if let Some(pservers) = self.pservers {
+            pserver.expect_shards(pservers.get().saturating_mul(self.ports.count()));
+        }
         if let Some(bytes) = self.memory_limit {
             pserver.limit_memory(bytes);
         }

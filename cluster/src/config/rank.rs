@@ -4,7 +4,7 @@
 use std::io::ErrorKind;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::panic::{self, AssertUnwindSafe};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -58,11 +58,6 @@ pub struct EmbeddedPserver {
 }
 
 impl RankConfig {
-    /// The folder in which an embedded pserver keeps its checkpoints.
-    pub fn embedded_folder(save_dir: &Path) -> PathBuf {
-        save_dir.join("local-pserver")
-    }
-
     /// Whether this rank runs the job's only pserver. If so call [`embed`](Self::embed), and
     /// otherwise [`connect`](Self::connect).
     pub fn embeds_pserver(&self) -> bool {
@@ -156,13 +151,15 @@ impl RankConfig {
             self.addresses_on_this_host(&network)?.swap_remove(0)
         };
 
-        let (folder, ports) = (Self::embedded_folder(save_dir), self.pservers.ports);
+        let (folder, ports) = (save_dir.join("local-pserver"), self.pservers.ports);
         let mut pserver = loop {
             match Pserver::bind(&first, ports.count(), &folder, &network) {
                 Err(error) if is_in_use(&error) && should_retry() => {}
                 result => break result?,
             }
         };
+        pserver.share_directory(save_dir);
+        pserver.expect_shards(ports.count());
         if let Some(bytes) = self.memory_limit {
             pserver.limit_memory(bytes);
         }

@@ -37,7 +37,7 @@ trainers:
   tolerations: []
 
 pservers:
-  # The number is fixed for the job's life.
+  # An upgrade may raise this number freely. Without output.url, it may lower it by one at a time.
   count: 2
   # Further flags of `outrigger pserver`.
   args: []

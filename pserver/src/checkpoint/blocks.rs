@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use crc32fast::Hasher;
 
 /// The most bytes in a block.
-const BLOCK_LEN: usize = 256 << 10;
+pub const BLOCK_LEN: usize = 256 << 10;
 /// Short writes are collected into one block, up to this many bytes.
 const PENDING_LEN: usize = 64 << 10;
 const LEN_BYTES: usize = size_of::<u64>();
@@ -110,6 +110,10 @@ impl<R: Read> BlockReader<R> {
         reader.source_offset = bookmark.block_offset;
         reader.skip(bookmark.position)?;
         Ok(reader)
+    }
+
+    pub fn source_mut(&mut self) -> &mut R {
+        &mut self.source
     }
 
     /// The position of the next byte.

@@ -16,18 +16,25 @@ use crate::Error;
 #[derive(Clone)]
 pub struct Directory {
     path: PathBuf,
-    /// Keeps other pservers out, until this and all its subfolders have been dropped. A folder with
-    /// a lock is read past the page cache.
-    lock: Option<Arc<FolderLock>>,
-    /// Whether this is a subfolder, which is created with its first file.
-    is_made_on_demand: bool,
+    /// Keeps other pservers out, until this and all its subfolders have been dropped.
+    _lock: Option<Arc<FolderLock>>,
+    bypasses_cache: bool,
+    /// How many levels below the first folder this is. A subfolder is created with its first file,
+    /// and counts as empty until then.
+    depth: usize,
     pool: Pool,
 }
 
 impl Directory {
     /// A folder that is only read, perhaps beside a running job.
     pub fn unlocked(path: &Path) -> Self {
-        Self { path: path.to_owned(), lock: None, is_made_on_demand: false, pool: Pool::new() }
+        let (path, pool) = (path.to_owned(), Pool::new());
+        Self { path, _lock: None, bypasses_cache: false, depth: 0, pool }
+    }
+
+    /// Another pserver's folder, whose files are read once and past the page cache.
+    pub fn of_other_pserver(path: &Path) -> Self {
+        Self { bypasses_cache: true, ..Self::unlocked(path) }
     }
 
     /// The file whose lock stands for the folder's.
@@ -41,12 +48,33 @@ impl Directory {
         outrigger_disk::create_folder(path).map_err(Error::disk("create", path))?;
         let lock_path = Self::lock_path(path);
         match FolderLock::take(&lock_path, timeout) {
-            Ok(lock) => Ok(Self { lock: Some(Arc::new(lock)), ..Self::unlocked(path) }),
+            Ok(lock) => Ok(Self {
+                _lock: Some(Arc::new(lock)),
+                bypasses_cache: true,
+                ..Self::unlocked(path)
+            }),
             Err(LockError::Busy { other_host }) => {
                 Err(Error::Locked { folder: path.to_owned(), other_host })
             }
             Err(LockError::Io(cause)) => Err(Error::disk("lock", &lock_path)(cause)),
         }
+    }
+
+    fn is_unmade(&self) -> bool {
+        self.depth > 0 && self.path.try_exists().is_ok_and(|exists| !exists)
+    }
+
+    /// Creates this subfolder and those above it. A first folder that has vanished took its lock
+    /// along, so that one is not made again.
+    fn make(&self) -> io::Result<()> {
+        for folder in Vec::from_iter(self.path.ancestors().take(self.depth)).into_iter().rev() {
+            match fs::create_dir(folder) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+                // Another thread may have made the folder, and not synced it yet.
+                _ => outrigger_disk::sync_folder(folder.parent().expect("it is a subfolder"))?,
+            }
+        }
+        Ok(())
     }
 }
 
@@ -57,6 +85,9 @@ impl Files for Directory {
 
     fn list(&self) -> io::Result<Listing> {
         let mut listing = Listing::default();
+        if self.is_unmade() {
+            return Ok(listing);
+        }
         for entry in fs::read_dir(&self.path)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
@@ -73,18 +104,16 @@ impl Files for Directory {
     }
 
     fn subfolder(&self, name: &str) -> Arc<dyn Files> {
-        Arc::new(Self { path: self.path.join(name), is_made_on_demand: true, ..self.clone() })
+        Arc::new(Self { path: self.path.join(name), depth: self.depth + 1, ..self.clone() })
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn StoredFile>> {
-        Ok(Arc::new(DiskFile::new(File::open(self.path.join(name))?, self.lock.is_some())?))
+        Ok(Arc::new(DiskFile::new(File::open(self.path.join(name))?, self.bypasses_cache)?))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
-        if self.is_made_on_demand && !self.path.exists() {
-            // A parent that has vanished took its lock along, so it is not made again.
-            fs::create_dir(&self.path)?;
-            outrigger_disk::sync_folder(self.path.parent().expect("a subfolder has a parent"))?;
+        if self.is_unmade() {
+            self.make()?;
         }
         Ok(Box::new(DirectWriter::new(File::create(self.path.join(name))?, &self.pool)?))
     }
@@ -102,6 +131,6 @@ impl Files for Directory {
     }
 
     fn sync(&self) -> io::Result<()> {
-        outrigger_disk::sync_folder(&self.path)
+        if self.is_unmade() { Ok(()) } else { outrigger_disk::sync_folder(&self.path) }
     }
 }

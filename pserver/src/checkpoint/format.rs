@@ -10,6 +10,7 @@ use prost::Message as _;
 use super::blocks::{BlockReader, BlockWriter, damaged};
 use super::checker::damage_in;
 use super::groups::{self, SetShape};
+use crate::generation::Generation;
 use crate::store::{RowSet, SavedRows, ShardIdentity, Snapshot, Values};
 use crate::wire::{Manifest, Progress, RowFile, VERSION_LIMIT, manifest};
 use crate::{Error, Initializer, Job, Shape};
@@ -123,6 +124,7 @@ pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io:
         position: Some(identity.position),
         storage_id: identity.storage_id,
         run: identity.run,
+        generation: identity.generation.0,
         progress: Some(progress),
         table_updates: tables.iter().map(|table| table.updates).collect(),
         states: states
@@ -161,7 +163,29 @@ pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io:
 
 /// Reads and checks the header at the start of a checkpoint's own file.
 pub fn read_header(blocks: &mut BlockReader<impl Read>) -> Result<CheckpointHeader, ReadError> {
-    let manifest = read_manifest(blocks)?;
+    let manifest_bytes = read_start(blocks)?;
+    read_manifest(blocks, manifest_bytes)
+}
+
+/// Reads what precedes the manifest, and returns the manifest's size.
+pub fn read_start(blocks: &mut BlockReader<impl Read>) -> Result<u64, ReadError> {
+    if blocks.read_u64()?.to_le_bytes() != MAGIC {
+        return Err(damaged("it is not a checkpoint").into());
+    }
+    match blocks.read_u64()? {
+        1..=FORMAT => Ok(blocks.read_u64()?),
+        other => Err(ReadError::NewerFormat(other)),
+    }
+}
+
+/// Reads and checks the manifest, which follows [`read_start`].
+pub fn read_manifest(
+    blocks: &mut BlockReader<impl Read>,
+    size: u64,
+) -> Result<CheckpointHeader, ReadError> {
+    let mut bytes = Vec::new();
+    blocks.take(size).read_to_end(&mut bytes)?;
+    let manifest = Manifest::decode(&bytes[..]).map_err(|error| damaged(error.to_string()))?;
     let incomplete = || damaged("its manifest is incomplete");
     let job = Job::from_wire(manifest.job.ok_or_else(incomplete)?).map_err(damaged)?;
     let position =
@@ -187,7 +211,8 @@ pub fn read_header(blocks: &mut BlockReader<impl Read>) -> Result<CheckpointHead
         SetShape { row_len, len: if row_len.is_some() { len } else { 0 } }
     };
     let sets = set_lens.into_iter().enumerate().map(shape).collect();
-    let identity = ShardIdentity { job, position, storage_id, run };
+    let generation = Generation(manifest.generation);
+    let identity = ShardIdentity { job, position, storage_id, run, generation };
     Ok(CheckpointHeader {
         identity,
         progress,
@@ -197,18 +222,4 @@ pub fn read_header(blocks: &mut BlockReader<impl Read>) -> Result<CheckpointHead
         sets,
         row_files,
     })
-}
-
-fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadError> {
-    if blocks.read_u64()?.to_le_bytes() != MAGIC {
-        return Err(damaged("it is not a checkpoint").into());
-    }
-    match blocks.read_u64()? {
-        1..=FORMAT => {}
-        other => return Err(ReadError::NewerFormat(other)),
-    }
-    let len = blocks.read_u64()?;
-    let mut bytes = Vec::new();
-    blocks.take(len).read_to_end(&mut bytes)?;
-    Ok(Manifest::decode(bytes.as_slice()).map_err(|error| damaged(error.to_string()))?)
 }

@@ -9,7 +9,7 @@ use bytemuck::cast_slice_mut;
 use prost::Message as _;
 
 use super::blocks::{BlockReader, BlockWriter, damaged};
-use crate::store::{CopiedGroups, PickedRow, RowBitSet};
+use crate::store::{CopiedGroups, PickedRow, RowBitSet, key_of};
 use crate::wire::RowGroup;
 
 /// The limit on the bytes of a group's header. It also limits the bytes of the group's rows, unless
@@ -68,20 +68,33 @@ impl SetShape {
 
 /// Writes each group's header, followed by its rows.
 pub fn write(blocks: &mut BlockWriter<impl Write>, groups: CopiedGroups) -> io::Result<()> {
-    for (set, group) in groups {
-        let mut header = RowGroup { set: set as u32, ..RowGroup::default() };
-        let mut end = 0;
-        for run in group.runs {
-            header.gaps.push(i64::from(run.start) - i64::from(end));
-            header.lens.push(run.end - run.start);
-            end = run.end;
-        }
-        let header = header.encode_to_vec();
-        blocks.write_u64(header.len() as u64)?;
-        blocks.write(&header)?;
-        blocks.write(&group.rows)?;
+    groups.into_iter().try_for_each(|(set, group)| write_one(blocks, set, &group.runs, &group.rows))
+}
+
+/// Writes one group: the bytes of the `rows` of a set whose numbers are in `runs`.
+pub fn write_one(
+    blocks: &mut BlockWriter<impl Write>,
+    set: usize,
+    runs: &[Range<u32>],
+    rows: &[u8],
+) -> io::Result<()> {
+    let mut header = RowGroup { set: set as u32, ..RowGroup::default() };
+    let mut end = 0;
+    for run in runs {
+        header.gaps.push(i64::from(run.start) - i64::from(end));
+        header.lens.push(run.end - run.start);
+        end = run.end;
     }
-    Ok(())
+    let header = header.encode_to_vec();
+    blocks.write_u64(header.len() as u64)?;
+    blocks.write(&header)?;
+    blocks.write(rows)
+}
+
+/// The most bytes that one group of these sets can take, with its header.
+pub fn max_group_bytes(sets: &[SetShape]) -> usize {
+    let longest_row = sets.iter().filter_map(|set| set.row_len).max().unwrap_or(0);
+    size_of::<u64>() + MAX_BYTES + MAX_BYTES.max(4 * longest_row)
 }
 
 /// Writes the marker that follows the last group.
@@ -173,6 +186,19 @@ impl ReadGroup {
         }
         self.picked.truncate(count);
         filter.missing -= count as u32;
+    }
+
+    /// Keeps only those picked rows whose keys are wanted.
+    pub fn keep_picked_keys(&mut self, is_wanted: impl Fn(u64) -> bool) {
+        let mut count = 0;
+        for index in 0..self.picked.len() {
+            // Always write the row, and count it only if it is wanted, to avoid a branch.
+            let picked = self.picked[index];
+            self.picked[count] = picked;
+            let key = key_of(&self.values[picked.position as usize * self.row_len..]);
+            count += usize::from(is_wanted(key));
+        }
+        self.picked.truncate(count);
     }
 
     pub fn picked(&self) -> &[PickedRow] {

@@ -13,7 +13,7 @@ use super::groups::ReadGroup;
 use super::row_loader::RowLoader;
 use super::{names, read_ahead, row_file};
 use crate::Error;
-use crate::store::{Allocator, Store, Values};
+use crate::store::{Allocator, Store};
 use crate::wire::RowFile;
 
 /// Loads the checkpoint of `version`. Also returns its row files, which the store's next checkpoint
@@ -100,15 +100,7 @@ fn read_dense(
         blocks.read_exact(cast_slice_mut(values)).map_err(ReadError::from)
     };
     let mut store = Store::build(Arc::new(header.identity), allocator, fill)?;
-    store.progress = header.progress;
-    for (table, updates) in store.tables.iter_mut().zip(header.table_updates) {
-        table.updates = updates;
-    }
-    for (table, initializer) in header.initializers {
-        if let Values::Sparse(sparse) = &mut store.tables[table].values {
-            sparse.initializer = initializer;
-        }
-    }
+    store.set_progress(header.progress, &header.table_updates, &header.initializers);
     for state in header.states {
         store.states.insert(state.rank, allocator.pool.copy(&state.bytes).map_err(Error::from)?);
     }

@@ -6,15 +6,16 @@ mod direct;
 mod directory;
 mod file_reader;
 pub mod format;
-mod groups;
+pub mod groups;
 pub mod load;
 pub mod names;
 pub mod parity;
-mod read_ahead;
+pub mod read_ahead;
 mod reader;
 pub mod redundant;
 pub mod row_file;
 mod row_loader;
+pub mod search;
 #[cfg(test)]
 pub mod tests;
 

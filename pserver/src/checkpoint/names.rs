@@ -85,6 +85,13 @@ pub fn is_checkpoint_name(name: &str) -> bool {
         || leading_number(name).is_some_and(|version| name == set_aside(version))
 }
 
+/// Whether a shard may have written a file of this name, finished or not.
+pub fn is_ours(name: &str) -> bool {
+    FileName::parse(name).is_some()
+        || is_checkpoint_name(name)
+        || [TEMPORARY, INCOMING].contains(&name)
+}
+
 fn leading_number(name: &str) -> Option<u64> {
     name.split('.').next()?.parse().ok()
 }

@@ -107,6 +107,16 @@ impl RedundantFolder {
         Ok(versions)
     }
 
+    /// Opens a file as parity rebuilds it. `None` if no parity file can.
+    pub fn open_rebuilt(&self, name: &str) -> Result<Option<Arc<dyn StoredFile>>, FileError> {
+        if let Some(Replacement::Rebuilt(file)) = self.replacements().get(name) {
+            return Ok(Some(file.clone()));
+        }
+        let file = self.rebuild(name)?;
+        self.replacements().extend(file.clone().map(|it| (name.into(), Replacement::Rebuilt(it))));
+        Ok(file)
+    }
+
     /// Finds the next stand-in for a damaged file, and describes it.
     fn replace(&self, name: &str) -> Result<Option<String>, FileError> {
         let replacement = self.replacements().get(name).cloned();

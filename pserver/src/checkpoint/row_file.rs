@@ -2,6 +2,7 @@
 //! build on it.
 
 use std::io::{self, Read};
+use std::ops::Range;
 
 use outrigger_disk::NewFile;
 
@@ -28,6 +29,11 @@ impl RowWriter {
 
     pub fn append(&mut self, groups: CopiedGroups) -> io::Result<()> {
         groups::write(&mut self.blocks, groups)
+    }
+
+    /// Adds consecutive rows of one set, as one group.
+    pub fn append_run(&mut self, set: usize, rows: Range<u32>, values: &[f32]) -> io::Result<()> {
+        groups::write_one(&mut self.blocks, set, &[rows], bytemuck::cast_slice(values))
     }
 
     /// Ends the file, makes its bytes durable, and returns its entry for the manifest.
@@ -57,13 +63,22 @@ pub fn read<R: Read, E: From<io::Error>>(
     read_groups: impl FnOnce(&mut BlockReader<R>) -> Result<(), E>,
 ) -> Result<(), E> {
     let mut blocks = BlockReader::new(source);
-    if blocks.read_u64()?.to_le_bytes() != MAGIC {
-        return Err(damaged("it is not a row file").into());
-    }
+    read_start(&mut blocks)?;
     read_groups(&mut blocks)?;
+    Ok(read_end(blocks, file)?)
+}
+
+/// Reads what precedes a row file's groups.
+pub fn read_start(blocks: &mut BlockReader<impl Read>) -> io::Result<()> {
+    let is_row_file = blocks.read_u64()?.to_le_bytes() == MAGIC;
+    if is_row_file { Ok(()) } else { Err(damaged("it is not a row file")) }
+}
+
+/// Checks that nothing follows the groups, and that the file was the one that the manifest lists.
+pub fn read_end(blocks: BlockReader<impl Read>, file: &RowFile) -> io::Result<()> {
     if blocks.finish()? == file.crc {
         Ok(())
     } else {
-        Err(damaged("it is another shard's or run's").into())
+        Err(damaged("it is another shard's or run's"))
     }
 }

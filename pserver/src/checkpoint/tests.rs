@@ -42,7 +42,13 @@ fn store_with(
         Table { admit_after, evict_after, ..sparse },
     ];
     let position = Layout { dense: 1, sparse: 0 }.position(0);
-    let identity = ShardIdentity { job: Job::new(1, tables), position, storage_id: 1, run: 2 };
+    let identity = ShardIdentity {
+        job: Job::new(1, tables),
+        position,
+        storage_id: 1,
+        run: 2,
+        generation: Default::default(),
+    };
     Store::new(Arc::new(identity), &Allocator::new(chunk_config, None)).unwrap()
 }
 
@@ -419,8 +425,13 @@ fn rows_of_every_short_length_load_as_they_were() {
         let table =
             Table::new("e", shape, Init::Uniform { bound: 1.0 }, Optimizer::Sgd { rate: 1.0 });
         let position = Layout { dense: 1, sparse: 0 }.position(0);
-        let identity =
-            ShardIdentity { job: Job::new(1, vec![table]), position, storage_id: 1, run: 2 };
+        let identity = ShardIdentity {
+            job: Job::new(1, vec![table]),
+            position,
+            storage_id: 1,
+            run: 2,
+            generation: Default::default(),
+        };
         let mut store = Store::new(Arc::new(identity), &Allocator::default()).unwrap();
         let values: Vec<_> = (0..width).map(|index| index as f32 + 0.5).collect();
         let Values::Sparse(sparse) = &mut store.tables[0].values else { unreachable!() };

@@ -195,7 +195,7 @@ impl Client {
 )))
     }
 
-    /// Gives the job that shard 0 holds, or `None` if no trainer has brought one yet. Call it before
+    /// Gives the job that the shards hold, or `None` if no trainer has brought one yet. Call it before
     /// [`join`](Self::join), as often as needed.
     ///
     /// The call waits for a shard that is unreachable or is still loading its folder, as `join` does.
@@ -222,6 +222,9 @@ impl Client {
     }
 
     /// Takes this rank on every shard, from any trainer that had it, and says where to take up the job.
+    ///
+    /// If the job's checkpoints are those of other shards, trainer 0 first moves the job to the present
+    /// ones, and the other trainers wait for that.
     pub fn join(&mut self, job: &Job) -> Result<Resume, Error> {
         self.driver.enter().session.join(job)?;
         self.resume()

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{BufMut, Disconnect, Event, Pool};
+use prost::Message as _;
 
 use super::input::FuzzInput;
 use crate::client::keys::Router;
@@ -10,8 +11,9 @@ use crate::client::session::{PushProgress, Session, SessionAction, SessionConfig
 use crate::client::{Keys, PendingPull, Want};
 use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
-    Checked, Described, Failure, Greeted, Inspected, Listed, MAX_STATE_BYTES, Progress, PullId,
-    Pulled, Reply, Request, RunInfo, Scanned, Waiting,
+    Checked, Described, Failure, Greeted, Inspected, Inventory, Listed, MAX_STATE_BYTES, Progress,
+    PullId, Pulled, Reply, Request, Resharded, RunInfo, Scanned, ShardName, ShardPosition,
+    StoredShard, Surveyed, Waiting,
 };
 use crate::{Content, Error, Init, Initializer, Step, StepKind};
 
@@ -37,6 +39,8 @@ struct FuzzedShards<'a> {
     is_connected: [bool; 2],
     /// The pulls that the caller has started, oldest first.
     pulls: Vec<PendingPull>,
+    /// The body of the latest Surveyed.
+    inventory: Vec<u8>,
 }
 
 /// Says whether the session pushed a step.
@@ -58,6 +62,7 @@ pub fn play(input: FuzzInput<'_>) -> bool {
         keys,
         is_connected: [false; 2],
         pulls: Vec::new(),
+        inventory: Vec::new(),
     };
     let (mut call, mut has_stepped) = (shards.describe_or_join().unwrap(), false);
     while !shards.input.is_empty() && (0..2).try_for_each(|shard| shards.serve(shard)).is_ok() {
@@ -187,6 +192,9 @@ impl FuzzedShards<'_> {
                         ([only], job) if only.len() == job.len() && !self.input.flag() => {
                             only.copy_from_slice(&job)
                         }
+                        ([only], _) if only.len() == self.inventory.len() => {
+                            only.copy_from_slice(&self.inventory)
+                        }
                         (buffers, _) => self.input.fill(buffers),
                     }
                     self.session.handle_event(shard, Event::Body(buffers), self.now)?;
@@ -255,6 +263,42 @@ impl FuzzedShards<'_> {
                 let is_vacant = describe.allow_vacant != input.flag();
                 let body_len = if is_vacant { 0 } else { job().encode().len() as u64 };
                 (Reply::Described(Described { is_vacant }), body_len)
+            }
+            (247, _) => (Reply::Outdated(Default::default()), 0),
+            (_, Some(Request::Survey(_))) => {
+                let name = |input: &mut FuzzInput<'_>| {
+                    let position = ShardPosition {
+                        index: input.number(shard as u64) as u32,
+                        dense_shards: input.number(2) as u32,
+                        sparse_shards: input.number(0) as u32,
+                    };
+                    let (run, generation) = (input.number(0), input.number(0));
+                    (input.byte() < 224).then_some(ShardName {
+                        run,
+                        generation,
+                        position: Some(position),
+                    })
+                };
+                let stored = |input: &mut FuzzInput<'_>| StoredShard {
+                    name: name(input),
+                    versions: vec![input.number(0), input.number(2)],
+                    folder: "\n".into(),
+                    place: input.number(0) as i32,
+                };
+                let shards = (0..input.byte() % 4).map(|_| stored(input)).collect();
+                self.inventory = Inventory { shards, locked_folders: Vec::new() }.encode_to_vec();
+                let surveyed = Surveyed {
+                    responder: input.number(shard as u64),
+                    loaded: name(input),
+                    has_ranks: input.flag(),
+                    has_store: input.flag(),
+                    has_first_worker_left: input.flag(),
+                };
+                (Reply::Surveyed(surveyed), self.inventory.len() as u64)
+            }
+            (_, Some(Request::Reshard(_))) => {
+                let damage = if input.flag() { "\n".into() } else { String::new() };
+                (Reply::Resharded(Resharded { damage }), 0)
             }
             (_, Some(Request::Check(_))) => (
                 Reply::Checked(Checked {

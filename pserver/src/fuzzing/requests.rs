@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{ConnectionId, Disconnect, Event};
+use prost::Message as _;
 
 use super::input::FuzzInput;
 use super::pushes;
 use crate::fixtures::{LAYOUT, MemoryFiles, files_of, initial_store, job};
 use crate::shard::{Shard, ShardAction, ShardConfig};
 use crate::status::ShardStatus;
-use crate::storage::{CheckpointFolder, DiskDone, DiskTask, HeldCopies};
+use crate::storage::{CheckpointFolder, DiskDone, DiskTask, HeldCopies, VisibleFolders};
 use crate::store::{Allocator, ChunkConfig};
 use crate::wire::{
-    Claim, CopyPlace, CopyRequest, Describe, Failure, Hello, Inspect, Pull, Reply, Request, Scan,
-    ShardPosition, copy_request,
+    Claim, CopyPlace, CopyRequest, Describe, Failure, Hello, Inspect, Pull, Reply, Request,
+    Reshard, ReshardPlan, Scan, ShardName, ShardPosition, Survey, copy_request,
 };
 
 /// Plays both trainers to one real shard, as the fuzzer's input directs.
@@ -33,6 +34,8 @@ struct FuzzedTrainers<'a> {
     tasks: VecDeque<DiskTask>,
     folder: CheckpointFolder,
     held_copies: HeldCopies,
+    /// The body of the latest Reshard.
+    plan: Vec<u8>,
 }
 
 /// Says whether the shard applied a step.
@@ -60,7 +63,12 @@ pub fn play(mut input: FuzzInput<'_>) -> bool {
         stalled,
         tasks,
         folder,
-        held_copies: HeldCopies::new(Arc::new(files), Default::default(), now),
+        held_copies: HeldCopies::new(
+            VisibleFolders::alone(Arc::new(files)),
+            Default::default(),
+            now,
+        ),
+        plan: Vec::new(),
     };
     let mut has_stepped = false;
     for turn in 0.. {
@@ -97,12 +105,39 @@ fn copy_request(input: &mut FuzzInput<'_>) -> CopyRequest {
             name,
             offset,
             limit: input.number(9) as u32,
+            folder: if input.flag() { "folder".into() } else { String::new() },
+            from_parity: input.flag(),
         })),
         2 => Some(copy_request::Kind::List(Default::default())),
         _ => None,
     };
     let storage_id = (!input.flag()).then(|| input.number(0));
-    CopyRequest { shard: input.number(1) as u32, storage_id, kind }
+    CopyRequest { shard: input.number(1) as u32, generation: input.number(0), storage_id, kind }
+}
+
+/// A move of the job from its two shards to one, of which only the first can be found.
+fn reshard(input: &mut FuzzInput<'_>) -> (Reshard, ReshardPlan) {
+    let mut name = |generation, shards| {
+        let position = ShardPosition {
+            index: input.number(0) as u32,
+            dense_shards: input.number(shards) as u32 % 1000,
+            sparse_shards: input.number(0) as u32 % 1000,
+        };
+        Some(ShardName {
+            run: input.number(0),
+            generation: input.number(generation),
+            position: Some(position),
+        })
+    };
+    let (target, earlier) = (name(1, 1), name(0, 2));
+    let plan = ReshardPlan {
+        job: Some(job().to_wire()),
+        earlier,
+        version: input.number(0),
+        sources: Vec::new(),
+        shards_in_store: vec![input.number(0) as u32],
+    };
+    (Reshard { target, copy: copy_place(input) }, plan)
 }
 
 impl FuzzedTrainers<'_> {
@@ -166,6 +201,7 @@ impl FuzzedTrainers<'_> {
                         step: version,
                         copy,
                         shard: input.number(0) as u32,
+                        generation: input.number(0),
                     }),
                     0,
                 )
@@ -183,6 +219,7 @@ impl FuzzedTrainers<'_> {
                     run: input.flag().then(|| input.number(0)),
                     copy: copy_place(input),
                     fetch_elsewhere: input.flag(),
+                    generation: input.number(0),
                 };
                 (
                     if choice == 2 { Request::Check(claim) } else { Request::Claim(claim) },
@@ -213,8 +250,17 @@ impl FuzzedTrainers<'_> {
             9 if input.flag() => (Request::MayLeave(Default::default()), 0),
             9 if input.flag() => (Request::Echo(Default::default()), input.number(1)),
             9 => {
-                let (allow_vacant, copy) = (input.flag(), copy_place(input));
-                (Request::Describe(Describe { allow_vacant, copy }), 0)
+                let (allow_vacant, scope) = (input.flag(), input.number(1) as i32);
+                (Request::Describe(Describe { allow_vacant, scope }), 0)
+            }
+            13 if input.flag() => {
+                let (scope, awaits_rank) = (input.number(1) as i32, input.flag());
+                (Request::Survey(Survey { scope, awaits_rank, checks_lease: false }), 0)
+            }
+            14 if input.flag() => {
+                let (request, plan) = reshard(input);
+                self.plan = plan.encode_to_vec();
+                (Request::Reshard(request), self.plan.len() as u64)
             }
             12 if input.flag() => (Request::Copy(copy_request(input)), input.number(12)),
             11 if input.flag() => (Request::Status(Default::default()), 0),
@@ -264,6 +310,9 @@ impl FuzzedTrainers<'_> {
                         only.copy_from_slice(&job);
                         only[usize::from(self.input.byte()) % job.len()] ^=
                             self.input.number(0) as u8;
+                    }
+                    ([only], _) if only.len() == self.plan.len() => {
+                        only.copy_from_slice(&self.plan)
                     }
                     (buffers, _) => self.input.fill(buffers),
                 }

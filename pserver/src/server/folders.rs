@@ -17,7 +17,7 @@ use outrigger_disk::{FolderLock, LockError};
 use crate::Error;
 use crate::checkpoint::Directory;
 use crate::checkpoint::names::{FileName, copied_shard, is_checkpoint_name};
-use crate::settings::{HOST, PORT, SAVE_DIR};
+use crate::generation::Generation;
 
 const PREFIX: &str = "shard-";
 /// A marker has the name of its folder, after this prefix.
@@ -25,6 +25,7 @@ const MARKER_PREFIX: &str = ".";
 
 /// Gives the folder for each address. If none of those exists, and `save_dir` has or had the right
 /// number of folders from earlier addresses, the shards take those over in the order of their names.
+/// Any other folders there are left for the job to [move](crate::generation) out of.
 /// `has_fixed_port` is `false` if the system has picked the ports.
 pub fn choose(
     save_dir: &Path,
@@ -67,21 +68,31 @@ pub fn choose(
     });
     // Sort shorter names first, so that port 9999 comes before 10000.
     earlier_folders.sort_by_key(|path| (path.as_os_str().len(), path.clone()));
-    match earlier_folders.len() {
-        0 => Ok(own_folders),
-        count if count == own_folders.len() => Ok(earlier_folders),
-        count => Err(Error::Invalid(format!(
-            "{save_dir:?} holds {count} shard folder(s) of a job, such as {:?}, but not {:?}; \
-             use the earlier {HOST} and {PORT}, rename that shard's folder, or choose a new {SAVE_DIR}",
-            earlier_folders[0], own_folders[0]
-        ))),
+    if earlier_folders.len() == own_folders.len() {
+        return Ok(earlier_folders);
     }
+    let is_locked = |folder: &PathBuf| FolderLock::is_held(&Directory::lock_path(folder));
+    match earlier_folders.into_iter().find(|folder| !has_fixed_port && is_locked(folder)) {
+        Some(folder) => Err(Error::Locked { folder, other_host: None }),
+        None => Ok(own_folders),
+    }
+}
+
+/// Removes an empty shard folder with its marker, and then its save directory if that is empty too.
+pub fn remove(folder: &Path) -> io::Result<()> {
+    let (Some(save_dir), Some(name)) = (folder.parent(), folder.file_name()) else { return Ok(()) };
+    // The marker goes first, so that the folder never counts as lost.
+    let _ = fs::remove_file(save_dir.join(format!("{MARKER_PREFIX}{}", name.display())));
+    fs::remove_dir(folder)?;
+    fs::remove_dir(save_dir)
 }
 
 /// Whether a shard has stored anything in this folder.
 fn is_used(folder: &Path) -> bool {
     let is_stored = |name: &str| is_checkpoint_name(name) || FileName::parse(name).is_some();
-    names_in(folder).any(|name| is_stored(&name) || copied_shard(&name).is_some())
+    let is_subfolder =
+        |name: &str| copied_shard(name).is_some() || Generation::of_folder(name).is_some();
+    names_in(folder).any(|name| is_stored(&name) || is_subfolder(&name))
 }
 
 /// Gives every shard folder a marker, if `save_dir` has several. Call this once the pserver's own
@@ -103,7 +114,7 @@ pub fn mark_if_several(save_dir: &Path) -> io::Result<()> {
     outrigger_disk::sync_folder(save_dir)
 }
 
-fn shard_folders(save_dir: &Path) -> impl Iterator<Item = String> {
+pub fn shard_folders(save_dir: &Path) -> impl Iterator<Item = String> {
     names_in(save_dir).filter(|name| name.starts_with(PREFIX))
 }
 
@@ -167,7 +178,8 @@ mod tests {
     fn a_pserver_at_a_new_address_takes_the_one_folder_that_nobody_holds() {
         let save_dir = shared_by(3);
         let _second = start(save_dir.path(), 2).unwrap();
-        assert!(matches!(start(save_dir.path(), 9), Err(Error::Invalid(_))));
+        let elsewhere = choose(save_dir.path(), &[([127, 0, 0, 1], 9).into()], true).unwrap();
+        assert_eq!(elsewhere, [save_dir.path().join("shard-127.0.0.1-9")]);
         let _third = start(save_dir.path(), 3).unwrap();
         assert_eq!(start(save_dir.path(), 9).unwrap().0, "shard-127.0.0.1-1");
     }

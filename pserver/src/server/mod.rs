@@ -3,6 +3,7 @@
 mod disk;
 pub(crate) mod driver;
 mod folders;
+mod neighbours;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -25,6 +26,7 @@ use crate::checkpoint::Directory;
 use crate::memory::MemoryBudget;
 use crate::settings::CHECKPOINT_URL;
 use crate::status::{Monitor, Publisher, ShardStatus};
+use neighbours::Neighbours;
 use threads::BoundShard;
 pub use threads::Outcome;
 use watched_files::CallClock;
@@ -100,11 +102,18 @@ impl Pserver {
         let mut shards = Vec::new();
         let paths = folders::choose(save_dir, &addresses, first.port() != 0)?;
         for ((server, poller), path) in ports.into_iter().zip(&paths) {
+            let clock = CallClock::new(stopper.stop.clone());
             shards.push(BoundShard {
                 server,
                 poller,
                 files: Arc::new(Directory::lock(path, options.reconnect_timeout)?),
-                disk_clock: CallClock::new(stopper.stop.clone()),
+                neighbours: Neighbours {
+                    own_folder: path.clone(),
+                    job_dir: None,
+                    clock: clock.clone(),
+                },
+                expected_shards: None,
+                disk_clock: clock,
                 options: options.clone(),
                 keeps_second_copy: true,
                 object_store: None,
@@ -138,6 +147,22 @@ impl Pserver {
     /// the copies of others.
     pub fn keep_no_second_copy(&mut self) {
         self.shards.iter_mut().for_each(|shard| shard.keeps_second_copy = false);
+    }
+
+    /// Says how many shards the whole job has now. If the checkpoints are those of another number, the
+    /// shards then spend no time and memory on loading them before the job has moved.
+    pub fn expect_shards(&mut self, count: usize) {
+        self.shards.iter_mut().for_each(|shard| shard.expected_shards = Some(count));
+    }
+
+    /// Says that the job's pservers have their save directories in `job_dir`, under the names
+    /// `pserver-N` and `local-pserver`. When the job moves to other shards, they take over the
+    /// checkpoints there that no pserver is using, and then delete those. They always do so in their
+    /// own save directory.
+    pub fn share_directory(&mut self, job_dir: &Path) {
+        self.shards
+            .iter_mut()
+            .for_each(|shard| shard.neighbours.job_dir = Some(job_dir.to_owned()));
     }
 
     /// Also keeps the checkpoints in an S3-compatible object store, under `s3://BUCKET/PREFIX`. The

@@ -177,7 +177,11 @@ fn after_a_failed_append_the_disk_writes_no_checkpoint_that_would_lack_rows() {
     };
     let files = MemoryFiles::default();
     let hooked = HookedFiles { files: files.clone(), before_create: fail_once };
-    let folder = CheckpointFolder::new(Arc::new(hooked), Default::default(), 0);
+    let folder = CheckpointFolder::new(
+        crate::storage::VisibleFolders::alone(Arc::new(hooked)),
+        Default::default(),
+        0,
+    );
     let waker = Poller::new().unwrap().waker();
     let disk = DiskThread::for_own_folder(folder, Allocator::default(), options(), waker).unwrap();
 

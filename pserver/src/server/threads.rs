@@ -12,6 +12,7 @@ use outrigger_transport::{Options, Poller, Server};
 
 use super::disk::DiskThread;
 use super::driver::ShardDriver;
+use super::neighbours::Neighbours;
 use super::watched_files::CallClock;
 use crate::Error;
 use crate::memory::MemoryBudget;
@@ -20,6 +21,7 @@ use crate::shard::{Shard, ShardConfig};
 use crate::status::{Publisher, ShardStatus};
 use crate::storage::{
     CheckpointFolder, DiskDone, DiskTask, HeldCopies, HeldDone, HeldTask, StorageConfig, StoreLink,
+    VisibleFolders,
 };
 use crate::store::{Allocator, ChunkConfig};
 use crate::upload::{ShardStore, Uploader};
@@ -46,6 +48,9 @@ pub struct BoundShard {
     pub server: Server,
     pub poller: Poller,
     pub files: Arc<dyn Files>,
+    pub neighbours: Neighbours,
+    /// How many shards the job is expected to have.
+    pub expected_shards: Option<usize>,
     /// Times the calls to `files`.
     pub disk_clock: CallClock,
     /// The pserver's options, with which the shard dials the holder of its second copy.
@@ -75,16 +80,20 @@ impl BoundShard {
             server,
             poller,
             files,
+            neighbours,
+            expected_shards,
             disk_clock,
             options,
             keeps_second_copy,
             object_store,
             mut publisher,
         } = self;
-        let (files, timeout) = (disk_clock.watch(files), options.reconnect_timeout);
+        let (own, timeout) = (disk_clock.watch(files), options.reconnect_timeout);
+        let visible = VisibleFolders { own, others: Some(Arc::new(neighbours)) };
         let mut folder =
-            CheckpointFolder::new(files.clone(), StorageConfig::default(), random_u64() as u32);
-        let held_copies = HeldCopies::new(files, StorageConfig::default(), Instant::now());
+            CheckpointFolder::new(visible.clone(), StorageConfig::default(), random_u64() as u32);
+        folder.expected_shards = expected_shards;
+        let held_copies = HeldCopies::new(visible, StorageConfig::default(), Instant::now());
         let config = ShardConfig {
             folder: folder.path().display().to_string(),
             timeout,

@@ -13,11 +13,14 @@ use outrigger_transport::{Address, ConnectionId};
 
 use super::state::ShardState;
 use super::{Dispatch, DispatchResult, Shard, ShardAction, protocol_violation};
+use crate::generation::Generation;
 use crate::settings::{NO_SECOND_COPY, PSERVERS, RECONNECT_TIMEOUT};
-use crate::storage::{DiskTask, FoundCopy, Holder, StorageReport};
+use crate::storage::{CopyOwner, DiskTask, FoundCopy, Holder, StorageReport};
 use crate::store::ShardIdentity;
 use crate::wire::{Claim, CopyPlace, Failure};
 use crate::{Error, FailureKind, Severity};
+
+const HOLDER: &str = "the holder of its second copy";
 
 /// What a shard knows of its second copy, and of the copies that it holds.
 #[derive(Default)]
@@ -35,8 +38,8 @@ pub struct CopyState {
     /// Whether a restore has begun since the folder was last read.
     may_be_partly_restored: bool,
     pub stall: Option<Stall>,
-    /// The indices of the shards whose copies this shard holds.
-    pub held_shards: BTreeSet<u32>,
+    /// The shards whose copies this shard holds.
+    pub held_shards: BTreeSet<CopyOwner>,
     pub report: StorageReport,
 }
 
@@ -86,11 +89,17 @@ impl CopyState {
     pub fn holder(&self) -> Option<&Holder> {
         self.choice.as_ref()?.1.as_ref()
     }
+
+    /// Forgets the holder and the damage of a folder that the disk leaves.
+    pub fn leave_generation(&mut self) {
+        (self.choice, self.former_holder, self.damage) = (None, None, None);
+        (self.fetch, self.may_be_partly_restored) = (FetchState::Due, false);
+    }
 }
 
 impl Shard {
     /// The holder at `address`, unless this shard keeps no second copy.
-    fn holder_at(
+    pub(super) fn holder_at(
         &self,
         id: ConnectionId,
         address: &str,
@@ -99,6 +108,11 @@ impl Shard {
         if !self.config.keeps_second_copy {
             return Ok(None);
         }
+        Ok(Some(Holder { address: self.address_from(id, address)?, owner }))
+    }
+
+    /// Where this shard finds another one that the trainer on this connection knows by `address`.
+    pub(super) fn address_from(&self, id: ConnectionId, address: &str) -> Result<Address, Failure> {
         let mut address: Address =
             address.parse().map_err(|_| protocol_violation("an impossible address"))?;
         // A loopback address means the trainer's own host, which may not be this one.
@@ -111,21 +125,25 @@ impl Shard {
         {
             address = Address::new(host.to_string(), address.port());
         }
-        Ok(Some(Holder { address, owner }))
+        Ok(address)
     }
 
     /// What the shard has of a job: in memory, or else in the second copy that a trainer names, or
-    /// else in the object store. The trainer takes the shard for the one with this `index`. A shard
-    /// whose folder is damaged, and that finds no copy, ends the job.
+    /// else in the object store. The trainer takes the shard for the one with this `index` in `generation`.
+    /// A shard whose folder is damaged, and that finds no copy, ends the job.
     pub(super) fn known_job(
         &mut self,
         id: ConnectionId,
+        generation: Generation,
         index: u32,
         place: Option<&CopyPlace>,
     ) -> Result<KnownJob, Failure> {
         if let Some(store) = self.state.store() {
             let (identity, version) = (store.identity.clone(), store.version());
             return Ok(KnownJob::Some { identity, version, source: None });
+        }
+        if self.must_open(generation) {
+            return Ok(KnownJob::NotYet);
         }
         let holder = match place {
             Some(CopyPlace { shard, holder, former_holder }) => {
@@ -155,7 +173,8 @@ impl Shard {
                 }
                 // The holder has lost its copy during the restore, so load the files that came before that.
                 Some(FoundCopy::Nothing) if mem::take(&mut self.copies.may_be_partly_restored) => {
-                    self.begin_opening(DiskTask::Open);
+                    self.copies.choice = None;
+                    self.begin_opening(DiskTask::OpenGeneration(generation));
                     return Ok(KnownJob::NotYet);
                 }
                 Some(FoundCopy::Nothing) => {}
@@ -181,7 +200,7 @@ impl Shard {
         self.copies.locating.retain(|other| other != holder);
         let found = match found {
             Ok(found) => found,
-            Err(cause) => return self.note_stall(cause, false),
+            Err(cause) => return self.note_stall(HOLDER, cause, false),
         };
         self.copies.stall = None;
         for search in self.inboxes.values_mut().filter_map(|inbox| inbox.search.as_mut()) {
@@ -229,6 +248,13 @@ impl Shard {
         Ok(())
     }
 
+    /// Has the disk protect checkpoints by parity, until a trainer names a holder again.
+    pub(super) fn forget_holder(&mut self) {
+        if self.copies.choice.take().is_some() {
+            self.actions.push_back(ShardAction::Disk(DiskTask::UseHolder(None)));
+        }
+    }
+
     /// Says whether a loaded shard has every checkpoint that its holder has, and otherwise starts to
     /// fetch them.
     pub(super) fn has_fetched(&mut self) -> bool {
@@ -268,6 +294,10 @@ impl Shard {
     /// Takes the news that a task other than Locate has stalled. A write goes on at once, and any
     /// other task begins anew if its request is still waiting.
     pub(super) fn handle_stalled(&mut self, cause: String, has_progressed: bool) {
+        let peer = match self.generations.requester {
+            Some(_) => "a pserver that it needs for the move",
+            None => HOLDER,
+        };
         if self.write.is_some() {
             self.actions.push_back(ShardAction::Disk(DiskTask::Commit));
         } else if matches!(self.state, ShardState::Opening) {
@@ -275,11 +305,11 @@ impl Shard {
         } else {
             self.copies.fetch = FetchState::Due;
         }
-        self.note_stall(cause, has_progressed);
+        self.note_stall(peer, cause, has_progressed);
     }
 
-    /// Records that the holder cannot be reached, and ends the job if that has lasted for the timeout.
-    fn note_stall(&mut self, cause: String, has_progressed: bool) {
+    /// Records that `peer` cannot be reached, and ends the job if that has lasted for the timeout.
+    fn note_stall(&mut self, peer: &str, cause: String, has_progressed: bool) {
         let earlier = self.copies.stall.take().filter(|_| !has_progressed);
         let since = earlier.map_or(self.now, |stall| stall.since);
         if !self.is_overdue(since.max(self.deadlines.running_since)) {
@@ -288,7 +318,7 @@ impl Shard {
             self.end(None);
         } else {
             let cause = format!(
-                "the holder of its second copy has been out of reach for {:?} ({cause}); start that pserver and let the \
+                "{peer} has been out of reach for {:?} ({cause}); start that pserver and let the \
                  pservers reach each other, or raise {RECONNECT_TIMEOUT}, or give them {NO_SECOND_COPY} if their storage is redundant",
                 self.config.timeout
             );

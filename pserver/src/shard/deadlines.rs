@@ -152,7 +152,7 @@ impl Shard {
 
     /// Ends a shard that has no job, or a finished one, once it has had no trainer for the timeout.
     fn end_if_abandoned(&mut self) {
-        let has_trainer = !self.inboxes.values().all(Inbox::is_observer);
+        let has_trainer = self.inboxes.values().any(|it| !it.is_observer() && !it.awaits_rank());
         if has_trainer || !self.is_overdue(self.deadlines.last_trainer_seen) {
             return;
         }
@@ -184,6 +184,9 @@ impl Shard {
         }
         let disk = format!("the disk under {:?}", self.config.folder);
         let storage = match (&self.copies.stall, self.copies.holder()) {
+            (None, _) if self.generations.requester.is_some() => {
+                format!("{:?} to be built from the earlier shards", self.config.folder)
+            }
             (Some(stall), _) => {
                 format!("the second copy of {:?} ({})", self.config.folder, stall.cause)
             }

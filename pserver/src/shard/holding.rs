@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{Buf, ConnectionId};
 
 use super::{Dispatch, DispatchResult, Shard, ShardAction};
-use crate::storage::{HeldDone, HeldTask};
-use crate::wire::{CopyReply, CopyRequest, MAX_HELD_COPIES, Reply, copy_reply};
+use crate::generation::Generation;
+use crate::storage::{CopyOwner, HeldDone, HeldTask};
+use crate::wire::{CopyReply, CopyRequest, MAX_HELD_COPIES, Reply, Scope, copy_reply};
 
 /// How long an owner has to dial again, and so to show that it is alive.
 const OWNER_PROBE_TIME: Duration = Duration::from_secs(2);
@@ -14,8 +15,8 @@ const OWNER_PROBE_TIME: Duration = Duration::from_secs(2);
 /// What a shard knows of a connection from another shard.
 #[derive(Default)]
 pub struct OwnerConnection {
-    /// The index of the shard whose checkpoints the peer has.
-    owned_shard: Option<u32>,
+    /// The shard whose checkpoints the peer has.
+    owned_shard: Option<CopyOwner>,
     /// Whether the held copies have yet to serve the peer's last request.
     pub is_being_served: bool,
     /// Until when the peer's request waits for the present owner to dial again.
@@ -30,13 +31,14 @@ impl Shard {
         request: &CopyRequest,
         body: &[Buf],
     ) -> DispatchResult {
+        let owner = (Generation(request.generation), request.shard);
         if request.storage_id.is_some() {
             if self.copies.held_shards.len() < MAX_HELD_COPIES {
-                self.copies.held_shards.insert(request.shard);
+                self.copies.held_shards.insert(owner);
             }
-            self.owner_connection(id).owned_shard = Some(request.shard);
-        } else {
-            match self.has_live_owner(id, request.shard) {
+            self.owner_connection(id).owned_shard = Some(owner);
+        } else if request.read_of_folder().is_none() {
+            match self.has_live_owner(id, owner) {
                 None => return Ok(Dispatch::Deferred),
                 Some(true) => {
                     let kind = Some(copy_reply::Kind::HasLiveOwner(true));
@@ -47,7 +49,11 @@ impl Shard {
         }
         self.owner_connection(id).is_being_served = true;
         let (request, body) = (request.clone(), body.first().cloned().unwrap_or_default());
-        self.actions.push_back(ShardAction::Hold(HeldTask { connection: id, request, body }));
+        self.actions.push_back(ShardAction::Hold(HeldTask::Request {
+            connection: id,
+            request,
+            body,
+        }));
         Ok(Dispatch::Done)
     }
 
@@ -60,7 +66,7 @@ impl Shard {
     ///
     /// A dead host's connection stays open for a while. So this closes the owner's connection, and
     /// sees whether the owner dials again.
-    fn has_live_owner(&mut self, asker: ConnectionId, shard: u32) -> Option<bool> {
+    fn has_live_owner(&mut self, asker: ConnectionId, shard: CopyOwner) -> Option<bool> {
         let process = self.inboxes[&asker].incarnation;
         let owners = self.connections_where(|it| {
             it.owner.owned_shard == Some(shard) && it.incarnation != process
@@ -86,6 +92,10 @@ impl Shard {
         self.now = now;
         match done {
             HeldDone::Found(shards) => self.copies.held_shards = shards.into_iter().collect(),
+            HeldDone::Surveyed(findings) => {
+                self.handle_surveyed(Scope::Folders, findings);
+                self.serve_all();
+            }
             HeldDone::Close(id) if self.inboxes.contains_key(&id) => self.close(id),
             HeldDone::Close(_) => {}
             HeldDone::Served(id, reply) => {

@@ -9,11 +9,14 @@ use outrigger_transport::{Buf, BufMut, ConnectionId};
 use super::copies::Search;
 use super::holding::OwnerConnection;
 use super::pulls::OpenPull;
+use super::surveys::SurveyWait;
 use super::{Shard, ShardAction, protocol_violation, pushes};
 use crate::memory::Reservation;
+use crate::storage::ReshardFailure;
 use crate::store::ShardIdentity;
 use crate::wire::{
-    Failure, MAX_BLOB, MAX_FILE_CHUNK, MAX_ROWS, MAX_STATE_BYTES, PartHeader, Request, Worker,
+    Failure, MAX_BLOB, MAX_FILE_CHUNK, MAX_ROWS, MAX_STATE_BYTES, PartHeader, Request, Survey,
+    Worker,
 };
 use crate::{Content, FailureKind, Job, Severity, Shape};
 
@@ -41,6 +44,10 @@ pub struct Inbox {
     /// Where this trainer has told a vacant shard to look for its second copy.
     pub search: Option<Search>,
     pub owner: OwnerConnection,
+    /// The search for the waiting Describe or Survey.
+    pub survey: Option<SurveyWait>,
+    /// Why the waiting Reshard has failed.
+    pub reshard_failure: Option<ReshardFailure>,
 }
 
 /// What the peer of a connection is, judged by its latest request.
@@ -77,6 +84,7 @@ impl Inbox {
     pub fn receive_body(&mut self, buffers: Vec<BufMut>) -> Result<(), Failure> {
         let (request, _reservations) =
             self.arriving.take().ok_or_else(|| protocol_violation("a body without a head"))?;
+        self.survey = None;
         self.complete = Some((request, buffers.into_iter().map(BufMut::freeze).collect()));
         Ok(())
     }
@@ -84,6 +92,11 @@ impl Inbox {
     /// Whether the peer is not a trainer, and so is no reason for the shard to keep running.
     pub fn is_observer(&self) -> bool {
         self.role != PeerRole::Trainer
+    }
+
+    /// Whether the peer only waits for worker 0 to move the job, and so is no reason to keep running.
+    pub fn awaits_rank(&self) -> bool {
+        matches!(self.complete, Some((Request::Survey(Survey { awaits_rank: true, .. }), _)))
     }
 
     pub fn is_copy_owner(&self) -> bool {
@@ -101,7 +114,10 @@ impl Inbox {
 
     /// Whether the waiting request is of a kind that only a checkpoint's write holds up.
     pub fn awaits_write(&self) -> bool {
-        matches!(self.complete, Some((Request::List(_) | Request::Hello(_), _)))
+        matches!(
+            self.complete,
+            Some((Request::List(_) | Request::Hello(_) | Request::Reshard(_), _))
+        )
     }
 }
 
@@ -170,6 +186,8 @@ fn buffer_lengths(
         Request::Check(_) | Request::Claim(_) | Request::Echo(_) => {
             Ok(vec![blob_length(body_len)?])
         }
+        // A plan holds a job, and a few addresses for each shard.
+        Request::Reshard(_) => Ok(vec![body_len.min(2 * MAX_BLOB)]),
         Request::Copy(_) => Ok(vec![body_len.min(MAX_FILE_CHUNK as u64)]),
         Request::Pull(pull) => {
             let lengths = all_part_lengths(pull.parts.iter().copied(), identity, memory_limit)?;

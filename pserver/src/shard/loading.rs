@@ -10,6 +10,7 @@ use super::ranks::RankTable;
 use super::state::{Rollback, ShardState};
 use super::{Shard, ShardAction};
 use crate::Error;
+use crate::generation::Generation;
 use crate::storage::DiskTask;
 use crate::store::Store;
 
@@ -45,11 +46,14 @@ impl Shard {
         self.disconnect_ranks(None);
         self.state = ShardState::Vacant;
         self.checkpoints.clear();
+        self.generations.requester = None;
+        self.forget_store_search();
         // A version 0 that was not finished may have reached the holder since the last search.
         self.inboxes.values_mut().for_each(|inbox| inbox.search = None);
     }
 
-    pub(super) fn handle_unloadable(&mut self, damage: Error) {
+    pub(super) fn handle_unloadable(&mut self, generation: Generation, damage: Error) {
+        self.generations.open = Some(generation);
         if !self.config.keeps_second_copy && !self.has_object_store() {
             return self.fail(&damage);
         }
@@ -93,6 +97,8 @@ impl Shard {
         if store.progress.is_last {
             self.last_version.get_or_insert(version);
         }
+        (self.generations.open, self.generations.requester) =
+            (Some(store.identity.generation), None);
         self.state = ShardState::loaded(store);
         self.checkpoints = checkpoints;
         self.deadlines.note_progress(self.now);

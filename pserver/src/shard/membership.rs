@@ -12,14 +12,13 @@ use super::inbox::joining_worker;
 use super::ranks::RankConnection;
 use super::state::Rollback;
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
-use crate::settings::{
-    CHECKPOINT_URL, INIT_MODEL_PATH, MEMORY_LIMIT, NUM_WORKERS, PSERVERS, SAVE_DIR, TRAINER_ID,
-};
+use crate::generation::Generation;
+use crate::settings::{CHECKPOINT_URL, MEMORY_LIMIT, NUM_WORKERS, PSERVERS, SAVE_DIR, TRAINER_ID};
 use crate::storage::DiskTask;
 use crate::store::{ShardIdentity, Store};
 use crate::wire::{
-    self, Checked, Claim, Describe, Described, Failure, Farewell, Greeted, Hello, Listed, Reply,
-    Request, RunInfo, ShardPosition, Worker,
+    self, Checked, Claim, Failure, Farewell, Greeted, Hello, Listed, Reply, Request, RunInfo,
+    ShardPosition, Worker,
 };
 use crate::{FailureKind, Job, Severity};
 
@@ -27,18 +26,6 @@ use crate::{FailureKind, Job, Severity};
 const MAX_LISTED_CHECKPOINTS: usize = 1024;
 
 impl Shard {
-    /// Replies with the shard's job. Describe is not served during a load.
-    pub(super) fn describe(&mut self, id: ConnectionId, describe: &Describe) -> DispatchResult {
-        let body = match self.known_job(id, 0, describe.copy.as_ref())? {
-            KnownJob::Some { identity, .. } => {
-                vec![self.allocator.pool.copy(&identity.job.encode())?]
-            }
-            KnownJob::None if describe.allow_vacant => Vec::new(),
-            KnownJob::None | KnownJob::NotYet => return Ok(Dispatch::Deferred),
-        };
-        self.reply(id, Reply::Described(Described { is_vacant: body.is_empty() }), body)
-    }
-
     /// Refuses what a Claim would refuse, and changes nothing.
     pub(super) fn check(
         &mut self,
@@ -47,56 +34,68 @@ impl Shard {
         body: &[Buf],
     ) -> DispatchResult {
         let (job, position) = decode_claim(claim, body)?;
-        let (run, version) = match self.known_job(id, position.index, claim.copy.as_ref())? {
-            KnownJob::NotYet => return Ok(Dispatch::Deferred),
-            KnownJob::None => self.check_job_fits(&job, position).map(|()| (None, 0))?,
-            KnownJob::Some { identity, version, .. } => {
-                self.check_same_job(&identity, &job, position, claim.run)?;
-                (Some(run_of(&identity)), version)
-            }
-        };
-        let held_shards =
-            self.copies.held_shards.iter().take(wire::MAX_HELD_COPIES).copied().collect();
+        let generation = Generation(claim.generation);
+        let (run, version) =
+            match self.known_job(id, generation, position.index, claim.copy.as_ref())? {
+                KnownJob::NotYet => return Ok(Dispatch::Deferred),
+                KnownJob::None => self.check_job_fits(&job, position).map(|()| (None, 0))?,
+                KnownJob::Some { identity, version, .. } => {
+                    if !self.check_same_shard(&identity, &job, position, claim)? {
+                        return self.outdated(id);
+                    }
+                    (Some(run_of(&identity)), version)
+                }
+            };
+        let held = self.copies.held_shards.range((generation, 0)..=(generation, u32::MAX));
+        let held_shards = held.take(wire::MAX_HELD_COPIES).map(|&(_, shard)| shard).collect();
         let folder = wire::one_line(&self.config.folder);
         self.reply(id, Reply::Checked(Checked { run, folder, version, held_shards }), Vec::new())
     }
 
     /// Gives the trainer its ranks. A vacant shard first fetches its second copy or, if there is none,
-    /// writes version 0 of the trainer's job.
+    /// writes version 0 of the trainer's job. Returns `None` once the trainer has its ranks.
     pub(super) fn claim(
         &mut self,
         id: ConnectionId,
         claim: &mut Claim,
         body: &[Buf],
-    ) -> DispatchResult {
+    ) -> Result<Option<Dispatch>, Failure> {
         let (job, position) = decode_claim(claim, body)?;
         let worker = claim.worker.unwrap_or_default();
-        match self.known_job(id, position.index, claim.copy.as_ref())? {
-            KnownJob::NotYet => return Ok(Dispatch::Deferred),
+        let generation = Generation(claim.generation);
+        match self.known_job(id, generation, position.index, claim.copy.as_ref())? {
+            KnownJob::NotYet => return Ok(Some(Dispatch::Deferred)),
+            // Only a Reshard makes a shard of a later generation.
+            KnownJob::None if generation != Generation::FIRST => {
+                return self.outdated(id).map(Some);
+            }
             KnownJob::None => {
                 self.check_job_fits(&job, position)?;
                 self.choose_holder(id, worker.index, claim.copy.as_ref(), position.index)?;
                 let storage_id = self.config.new_storage_id;
                 let run = claim.run.unwrap_or(storage_id);
-                let identity = Arc::new(ShardIdentity { job, position, storage_id, run });
+                let identity =
+                    Arc::new(ShardIdentity { job, position, storage_id, run, generation });
                 self.begin_opening(DiskTask::Create(identity));
-                return Ok(Dispatch::Deferred);
+                return Ok(Some(Dispatch::Deferred));
             }
             KnownJob::Some { identity, source, .. } => {
-                self.check_same_job(&identity, &job, position, claim.run)?;
+                if !self.check_same_shard(&identity, &job, position, claim)? {
+                    return self.outdated(id).map(Some);
+                }
                 if let Some(source) = source {
-                    return self.restore(source, identity);
+                    return self.restore(source, identity).map(Some);
                 }
             }
         }
         self.choose_holder(id, worker.index, claim.copy.as_ref(), position.index)?;
         if !self.has_fetched() || (claim.fetch_elsewhere && self.fetch_elsewhere(id, claim)?) {
-            return Ok(Dispatch::Deferred);
+            return Ok(Some(Dispatch::Deferred));
         }
         let ranks = self.ranks.of_worker(worker);
         self.check_same_workers(id, &ranks)?;
         self.assign_ranks(id, ranks, claim.session_id)?;
-        Ok(Dispatch::Done)
+        Ok(None)
     }
 
     /// Refuses a trainer that would push out a connected one without having the same ranks. The
@@ -120,7 +119,7 @@ impl Shard {
     }
 
     /// Refuses a job whose dense tables would not fit in this shard's memory.
-    fn check_job_fits(&self, job: &Job, position: ShardPosition) -> Result<(), Failure> {
+    pub(super) fn check_job_fits(&self, job: &Job, position: ShardPosition) -> Result<(), Failure> {
         let (needed, limit) = (Store::dense_bytes(job, position), self.config.memory_limit);
         if needed > limit {
             let cause = format!(
@@ -131,46 +130,51 @@ impl Shard {
         Ok(())
     }
 
-    /// Refuses a trainer whose job, shard position or run differs from the stored one.
-    fn check_same_job(
+    /// Refuses a trainer whose job or run differs from the stored one, or that would disturb a running
+    /// job. Otherwise says whether this is the shard that the trainer takes it for.
+    fn check_same_shard(
         &self,
         identity: &ShardIdentity,
         job: &Job,
         position: ShardPosition,
-        run: Option<u64>,
-    ) -> Result<(), Failure> {
+        claim: &Claim,
+    ) -> Result<bool, Failure> {
         if let Some(difference) = identity.job.difference(job) {
-            let url = self.uploads.url.as_ref();
-            let new_url = url.map_or(String::new(), |url| {
-                format!(", with a new {CHECKPOINT_URL} in place of {url:?}")
-            });
-            return Err(usage_failure(format!(
-                "{difference}; use the same settings to continue, or a new {SAVE_DIR} in place of {:?} to start afresh{new_url}",
-                self.config.folder
-            )));
+            return Err(self.other_job_failure(&difference));
         }
         let own = identity.position;
-        if own.dense_shards != position.dense_shards || own.sparse_shards != position.sparse_shards
-        {
+        if own != position && self.has_connected_ranks() {
             return Err(usage_failure(format!(
-                "it is {own}, but this trainer takes it for {position}; keep the job's pservers and ports, \
-                 or continue it in a new {SAVE_DIR} with {INIT_MODEL_PATH}"
+                "it is {own}, but this trainer takes it for {position}; give every trainer the same {PSERVERS} \
+                 in the same order, and stop them all before you change the pservers"
             )));
         }
-        if own.index != position.index {
-            return Err(usage_failure(format!(
-                "it is {own}, but this trainer takes it for {position}; give every trainer the same {PSERVERS} in the same order"
-            )));
-        }
-        if run.is_some_and(|run| run != identity.run) {
+        if claim.run.is_some_and(|run| run != identity.run) {
             return Err(self.wrong_folder_failure("holds another run than shard 0"));
         }
-        Ok(())
+        Ok(own == position && identity.generation.0 == claim.generation)
+    }
+
+    /// The refusal of a trainer whose job has this `difference` from the stored one.
+    pub(super) fn other_job_failure(&self, difference: &str) -> Failure {
+        let new_url = self.uploads.url.as_ref().map_or(String::new(), |url| {
+            format!(", with a new {CHECKPOINT_URL} in place of {url:?}")
+        });
+        usage_failure(format!(
+            "{difference}; use the same settings to continue, or a new {SAVE_DIR} in place of {:?} to start afresh{new_url}",
+            self.config.folder
+        ))
     }
 
     /// Gives a returning trainer its ranks, and rolls back if its replay cannot start at this version.
     pub(super) fn hello(&mut self, id: ConnectionId, hello: &Hello) -> DispatchResult {
-        let (own_index, version) = match self.known_job(id, hello.shard, hello.copy.as_ref())? {
+        let generation = Generation(hello.generation);
+        let (own_index, version) = match self.known_job(
+            id,
+            generation,
+            hello.shard,
+            hello.copy.as_ref(),
+        )? {
             KnownJob::NotYet => return Ok(Dispatch::Deferred),
             KnownJob::Some { identity, version, source }
                 if identity.storage_id == hello.storage_id =>
@@ -179,6 +183,13 @@ impl Shard {
                     Some(source) => return self.restore(source, identity),
                     None => (identity.position.index, version),
                 }
+            }
+            KnownJob::Some { identity, .. } if identity.generation > generation => {
+                let cause = format!(
+                    "it is {} now, since another trainer has moved the job; give every trainer the same {PSERVERS}",
+                    identity.position
+                );
+                return Err(usage_failure(cause));
             }
             KnownJob::None if hello.copy.is_some() && self.config.keeps_second_copy => {
                 let problem =
@@ -213,6 +224,7 @@ impl Shard {
             return Ok(Dispatch::Deferred);
         }
         self.assign_ranks(id, ranks.clone(), hello.session_id)?;
+        self.delete_earlier_generations();
         if has_replay_gap && let Some(&checkpoint) = self.checkpoints.range(replayable).next_back()
         {
             let ranks = name_ranks(&Vec::from_iter(ranks));
@@ -278,6 +290,7 @@ impl Shard {
         inbox.ranks = Some(ranks);
         inbox.pulls.clear();
         inbox.reported_checkpoints.clear();
+        self.wake_awaiting_surveys();
         Ok(())
     }
 
@@ -322,6 +335,8 @@ impl Shard {
     /// Records a worker's goodbye. A finished shard ends once every rank has said goodbye.
     pub(super) fn goodbye(&mut self, id: ConnectionId, worker: Worker) -> DispatchResult {
         self.close_gently(id, Some(self.may_leave_reply()));
+        self.has_first_worker_left |= worker.index == 0;
+        self.wake_awaiting_surveys();
         if self.is_finished() {
             self.ranks.of_worker(worker).for_each(|rank| self.ranks[rank].said_goodbye = true);
             self.end_if_all_have_left();

@@ -18,10 +18,12 @@ mod pushes;
 mod ranks;
 mod reads;
 mod report;
+mod resharding;
 mod saving;
 mod state;
 mod steps;
 mod streams;
+mod surveys;
 #[cfg(test)]
 mod tests;
 mod uploads;
@@ -34,9 +36,10 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message};
 
+use crate::generation::Generation;
 use crate::storage::{DiskDone, DiskTask, HeldTask};
 use crate::store::{Allocator, RowSums};
-use crate::wire::{Failure, List, Reply, Request, Worker};
+use crate::wire::{Failure, List, Reply, Request, Scope, Worker};
 use crate::workers::Workers;
 use crate::{Error, Origin, Severity};
 use copies::{CopyState, FetchState};
@@ -45,8 +48,10 @@ use inbox::Inbox;
 use metrics::ShardMetrics;
 use pulls::HasRoom;
 use ranks::RankTable;
+use resharding::GenerationState;
 use saving::CheckpointWrite;
 use state::{Activity, ShardState};
+use surveys::RunningSurveys;
 use uploads::UploadState;
 
 /// Something that a shard asks its driver to do.
@@ -59,7 +64,7 @@ pub enum ShardAction {
     CloseGently(ConnectionId),
     /// Carry out this task after all earlier ones, and pass the result to `handle_disk`.
     Disk(DiskTask),
-    /// Serve this request from the held copies, and pass the result to `handle_held`.
+    /// Have the held copies carry out this task, and pass the result to `handle_held`.
     Hold(HeldTask),
     /// The shard has ended. Let the closing connections drain, then stop.
     Exit(Result<(), Error>),
@@ -73,7 +78,8 @@ pub struct ShardConfig {
     pub timeout: Duration,
     /// The most bytes that the process can have. A job or a message that needs more is refused.
     pub memory_limit: u64,
-    /// A random number, which becomes the storage id if this shard starts a new job.
+    /// A random number, which tells this shard from others in a survey, and which becomes the storage
+    /// id if this shard starts a new job.
     pub new_storage_id: u64,
     /// Whether the shard keeps a second copy where its trainers say, and looks for it there.
     pub keeps_second_copy: bool,
@@ -93,6 +99,8 @@ pub struct Shard {
     write: Option<CheckpointWrite>,
     copies: CopyState,
     uploads: UploadState,
+    generations: GenerationState,
+    surveys: RunningSurveys,
     /// Until this time, the shard asks the ranks to skip periodic checkpoints.
     pause_end: Instant,
     /// The present or the next version, if some rank asked for a checkpoint in the step before it.
@@ -101,6 +109,7 @@ pub struct Shard {
     last_version: Option<u64>,
     /// The workers that said goodbye while the shard had no job. It may yet fetch a finished one.
     early_goodbyes: Vec<Worker>,
+    has_first_worker_left: bool,
     inboxes: BTreeMap<ConnectionId, Inbox>,
     /// Has no ranks until the shard has a job.
     ranks: RankTable,
@@ -136,10 +145,13 @@ impl Shard {
             write: None,
             copies: CopyState::default(),
             uploads: UploadState::default(),
+            generations: GenerationState::default(),
+            surveys: RunningSurveys::default(),
             pause_end: now,
             checkpoint_request: None,
             last_version: None,
             early_goodbyes: Vec::new(),
+            has_first_worker_left: false,
             inboxes: BTreeMap::new(),
             ranks: RankTable::default(),
             deadlines: Deadlines::new(now),
@@ -193,9 +205,13 @@ impl Shard {
             DiskDone::Appended { bytes } => return self.handle_appended(bytes),
             DiskDone::Blank => {
                 assert!(matches!(self.state, ShardState::Opening), "only Open finds no job");
+                self.generations.open.get_or_insert(Generation::FIRST);
                 self.become_vacant();
             }
-            DiskDone::Unloadable(damage) => self.handle_unloadable(damage),
+            DiskDone::Skipped => self.become_vacant(),
+            DiskDone::Unloadable(generation, damage) => self.handle_unloadable(generation, damage),
+            DiskDone::SurveyedStore(findings) => self.handle_surveyed(Scope::Store, findings),
+            DiskDone::NotResharded(failure) => self.handle_not_resharded(failure),
             DiskDone::Located { holder, found } => self.handle_located(&holder, found),
             DiskDone::Fetched(checkpoints) => {
                 self.checkpoints = checkpoints;
@@ -372,12 +388,14 @@ impl Shard {
         match request {
             Request::Describe(describe) => self.describe(id, describe),
             Request::Check(claim) => self.check(id, claim, body),
+            Request::Survey(survey) => self.survey(id, survey),
+            Request::Reshard(reshard) => self.reshard(id, reshard, body),
             Request::Claim(claim) => match self.claim(id, claim, body)? {
-                Dispatch::Done => {
+                Some(outcome) => Ok(outcome),
+                None => {
                     *request = Request::List(List { version: 0 });
                     self.list(id, 0)
                 }
-                other => Ok(other),
             },
             Request::Hello(hello) => self.hello(id, hello),
             Request::List(list) => self.list(id, list.version),

@@ -12,7 +12,7 @@ use crate::wire::{self, Claim, Close, Describe, Described, Hello, Push, Status, 
 use crate::{FailureKind, Hyperparameters, Period, StepKind};
 
 const TIMEOUT_SECONDS: u64 = 60;
-const ASK_FOR_STORED_JOB: Request = Request::Describe(Describe { allow_vacant: true, copy: None });
+const ASK_FOR_STORED_JOB: Request = Request::Describe(Describe { allow_vacant: true, scope: 0 });
 
 /// A shard with a timeout of 60 seconds, and the actions that it has asked for.
 struct Harness {
@@ -392,7 +392,10 @@ fn a_shard_that_ends_does_not_wait_for_the_owner_of_a_held_copy_to_hang_up() {
     let mut harness = Harness::opening();
     harness.read_folder(true);
     harness.connect(7);
-    harness.send(7, Request::Copy(wire::CopyRequest { shard: 1, storage_id: Some(1), kind: None }));
+    harness.send(
+        7,
+        Request::Copy(wire::CopyRequest { shard: 1, storage_id: Some(1), ..Default::default() }),
+    );
     harness.shard.end(None);
     harness.connect(8);
     harness.take_messages();

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::copies::{FetchState, KnownJob, Source};
 use super::{Shard, ShardAction};
+use crate::generation::Generation;
 use crate::storage::{DiskTask, FoundCopy};
 use crate::upload::UploadEvent;
 use crate::wire::status;
@@ -21,6 +22,8 @@ const LAG_NOTICE_PERIOD: Duration = Duration::from_secs(30);
 pub struct UploadState {
     /// The job's prefix in the store.
     pub url: Option<String>,
+    /// The generation of the shard's tables, if it has any. Uploads of another no longer count.
+    generation: Option<Generation>,
     /// The version that is to be uploaded once its checkpoint has been written.
     planned: Option<u64>,
     running: Option<RunningUpload>,
@@ -62,6 +65,17 @@ impl Shard {
         self.uploads.url.is_some()
     }
 
+    /// Forgets the uploads of a generation that the shard leaves.
+    pub(super) fn forget_uploads(&mut self) {
+        let UploadState { url, failed_attempts, .. } = std::mem::take(&mut self.uploads);
+        self.uploads = UploadState { url, failed_attempts, ..UploadState::default() };
+    }
+
+    /// Forgets what the store had of a vacant shard.
+    pub(super) fn forget_store_search(&mut self) {
+        self.uploads.search = StoreSearch::NotBegun;
+    }
+
     /// Notes that the step that now begins leads to a checkpoint of `version` that all shards upload.
     pub(super) fn plan_upload(&mut self, version: u64) {
         self.uploads.planned = self.has_object_store().then_some(version);
@@ -78,6 +92,7 @@ impl Shard {
     /// Forgets a plan that a load has overtaken. A shard that has only just got its tables uploads
     /// their `version`, since an earlier process may have died while it did.
     pub(super) fn plan_upload_after_load(&mut self, version: u64, is_rollback: bool) {
+        self.uploads.generation = self.generations.open;
         self.uploads.planned = (self.has_object_store() && !is_rollback).then_some(version);
         (self.uploads.search, self.uploads.is_fetching) = (StoreSearch::NotBegun, false);
         self.begin_due_uploads();
@@ -114,7 +129,11 @@ impl Shard {
             return;
         }
         match event {
-            UploadEvent::Stored(version) => self.handle_stored(version),
+            UploadEvent::Stored(generation, version) => {
+                if self.uploads.generation == Some(generation) {
+                    self.handle_stored(version);
+                }
+            }
             UploadEvent::Retrying(cause) => {
                 self.uploads.failed_attempts += 1;
                 let Some(running) = &mut self.uploads.running else { return };
@@ -188,6 +207,7 @@ impl Shard {
     pub(super) fn awaited_store(&self) -> Option<String> {
         let is_awaited = self.unstored_last_version().is_some()
             || matches!(self.uploads.search, StoreSearch::Running)
+            || self.surveys.store
             || self.uploads.is_fetching;
         let cause = self.uploads.running.as_ref().and_then(|running| running.cause.as_ref());
         let cause = cause.map_or(String::new(), |cause| format!(" ({cause})"));

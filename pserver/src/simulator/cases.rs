@@ -76,9 +76,15 @@ const HEALS_ALONE: &str = "a loss heals while the trainers are frozen";
 const DIES_RESTORING: &str = "a process dies while a shard is restored";
 const GOES_BACK_TO_STORE: &str = "a running shard fetches the object store's older versions";
 const AWAITS_LAST_UPLOAD: &str = "a process dies while the last version waits for the object store";
+const DIES_MOVING: &str = "a process dies while a shard is built from earlier ones";
+const MOVES_IN_MOVE: &str = "the shards change again before a move has finished";
+const DAMAGES_IN_MOVE: &str = "a file is damaged in the middle of a move";
+const MOVES_FROM_STORE: &str = "a move reads the object store";
+const MOVES_UNTRAINED: &str = "a job moves at version 0";
+const MOVE_FAILS: &str = "a move finds its version damaged beyond repair";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 63] = [
+pub const CASES: [&str; 69] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -142,6 +148,12 @@ pub const CASES: [&str; 63] = [
     DIES_RESTORING,
     GOES_BACK_TO_STORE,
     AWAITS_LAST_UPLOAD,
+    DIES_MOVING,
+    MOVES_IN_MOVE,
+    DAMAGES_IN_MOVE,
+    MOVES_FROM_STORE,
+    MOVES_UNTRAINED,
+    MOVE_FAILS,
 ];
 
 impl World {
@@ -222,6 +234,13 @@ impl World {
                         *version < store.version() && store.can_undo_to(store.version());
                     self.note([(UNDOES, true), (UNDOES_CHECKPOINT, is_past_checkpoint)]);
                 }
+                if let Some(DiskTask::Reshard(task)) = pserver.driver.disk_tasks.front() {
+                    let reads_store = !task.shards_in_store.is_empty();
+                    self.note([
+                        (MOVES_FROM_STORE, reads_store),
+                        (MOVES_UNTRAINED, task.version == 0),
+                    ]);
+                }
                 let has_holder = self.scenario.holder_of(pserver.index).is_some();
                 let has_repaired = pserver.report.repaired_files > 0 && self.plan.has_damaged();
                 assert!(
@@ -237,6 +256,7 @@ impl World {
                     (REWRITES_ROWS, pserver.report.must_rewrite_rows),
                     (ABANDONS, pserver.has_abandoned),
                     (STALLS, pserver.has_stalled),
+                    (MOVE_FAILS, pserver.has_failed_to_reshard),
                     (
                         GOES_BACK_TO_STORE,
                         matches!(
@@ -263,6 +283,7 @@ impl World {
             self.machines.iter().any(|it| it.durable_checkpoints.contains(&step));
         let is_excused = shard.has_ended()
             || self.plan.has_damaged()
+            || self.moves.is_unfinished
             || self.plan.has_fired(Fault::SecondProcess);
         assert!(
             !(lacks_it && is_on_another_disk) || is_excused,
@@ -307,7 +328,8 @@ impl World {
 
     pub fn note_damage(&self, name: &str) {
         self.note([
-            (DAMAGES_COPY, name.contains('/')),
+            (DAMAGES_COPY, name.contains("copy-of")),
+            (DAMAGES_IN_MOVE, self.moves.is_unfinished),
             (DAMAGES_PARITY, name.ends_with(".parity")),
             (DAMAGES_UNFINISHED, name.ends_with(".part")),
         ]);
@@ -326,6 +348,11 @@ impl World {
             ),
             (LOSES_AGAIN, self.plan.has_damaged()),
         ]);
+    }
+
+    pub fn note_change_of_shards(&self) {
+        let has_begun = self.machines.iter().any(|it| it.generation != self.generation());
+        self.note([(MOVES_IN_MOVE, self.moves.is_unfinished && has_begun)]);
     }
 
     pub fn note_healing(&self) {
@@ -349,6 +376,7 @@ impl World {
             (SAVE_AFTER_PERIOD, is_saving_beside(-1)),
             (SAVE_BEFORE_PERIOD, is_saving_beside(1)),
             (DIES_RESTORING, self.pservers().any(SimulatedPserver::is_restoring)),
+            (DIES_MOVING, self.pservers().any(SimulatedPserver::is_resharding)),
             (DIES_AFTER_EXIT, self.has_a_trainer_exited()),
             (DIES_AT_LAST, (1..self.machines.len()).contains(&finished)),
             (

@@ -12,11 +12,13 @@ use super::rng::SeededRng;
 use crate::fixtures::{FileBytes, listing_of};
 
 /// A handle to a folder of one machine's simulated disk. Clones share the contents.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Disk {
     contents: Arc<Mutex<DiskContents>>,
     /// Empty for the shard's own folder.
     path: PathBuf,
+    /// The disk's name, followed by `path`.
+    full_path: PathBuf,
 }
 
 /// The files on a simulated disk, what of them has been synced, and the faults that lie ahead.
@@ -48,6 +50,18 @@ struct DiskFile {
 }
 
 impl Disk {
+    pub fn new(name: &Path) -> Self {
+        Self { contents: Arc::default(), path: PathBuf::new(), full_path: name.to_owned() }
+    }
+
+    /// A disk with the same files, so that a check can load them without changing this disk.
+    pub fn copy(&self) -> Self {
+        let (contents, copy) = (self.lock(), Self::new(&self.full_path));
+        let (files, names) = (contents.files.clone(), contents.names.clone());
+        *copy.lock() = DiskContents { files, names, ..DiskContents::default() };
+        copy
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, DiskContents> {
         self.contents.lock().unwrap()
     }
@@ -105,13 +119,6 @@ impl DiskContents {
             .collect()
     }
 
-    /// A disk with the same files, so that a check can load them without changing this disk.
-    pub fn copy(&self) -> Disk {
-        let (files, names) = (self.files.clone(), self.names.clone());
-        let contents = Arc::new(Mutex::new(Self { files, names, ..Self::default() }));
-        Disk { contents, path: PathBuf::new() }
-    }
-
     /// Flips a bit of a file, cuts the file short, or deletes it.
     pub fn damage(&mut self, name: &str, rng: &mut SeededRng) {
         let file = &mut self.files[self.names[name]];
@@ -148,7 +155,7 @@ impl DiskContents {
 
 impl Files for Disk {
     fn path(&self) -> &Path {
-        &self.path
+        &self.full_path
     }
 
     fn list(&self) -> io::Result<Listing> {
@@ -158,7 +165,8 @@ impl Files for Disk {
     }
 
     fn subfolder(&self, name: &str) -> Arc<dyn Files> {
-        Arc::new(Self { contents: self.contents.clone(), path: self.path.join(name) })
+        let (path, full_path) = (self.path.join(name), self.full_path.join(name));
+        Arc::new(Self { contents: self.contents.clone(), path, full_path })
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn StoredFile>> {

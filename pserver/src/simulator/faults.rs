@@ -71,6 +71,7 @@ impl World {
             Fault::DamagedFile => self.damage_file(machine),
             Fault::LostDisk => self.lose_disk(machine),
             Fault::OtherWorkers => self.change_workers(),
+            Fault::OtherShards => self.change_shards(),
             Fault::SecondProcess => self.start_second_trainer(),
             Fault::StoreOutage => self.begin_store_outage(),
             Fault::LostSeveralDisks => self.lose_several_disks(),

@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 
 use outrigger_disk::Files;
 
+use super::disk::Disk;
 use super::machine;
 use super::plan::Fault;
+use super::rng::SeededRng;
 use super::trainer::StoredJob;
 use super::world::{Role, World};
 use crate::checkpoint::names;
@@ -28,13 +30,40 @@ pub struct Healing {
 impl World {
     pub fn damage_file(&mut self, machine: usize) -> bool {
         let names = self.machines[machine].disk.lock().names();
+        self.damage_one_of(machine, &names)
+    }
+
+    /// Damages one of the files that the first machine has written last.
+    pub fn damage_newest_checkpoint(&mut self) -> bool {
+        let mut names = self.machines[0].disk.lock().names();
+        let newest = names.iter().filter_map(|name| name.strip_suffix(".checkpoint"));
+        let Some(newest) = newest.filter(|name| !name.contains("copy-of")).max().map(String::from)
+        else {
+            return false;
+        };
+        names.retain(|name| name.starts_with(&newest));
+        self.damage_one_of(0, &names)
+    }
+
+    fn damage_one_of(&mut self, machine: usize, names: &[String]) -> bool {
         let Some(index) = self.rng.pick(&Vec::from_iter(0..names.len())) else { return false };
-        if !self.can_survive_a_loss() {
+        let damage_seed = self.rng.next_u64();
+        let damage =
+            |disk: &Disk| disk.lock().damage(&names[index], &mut SeededRng::new(damage_seed));
+        let survives = match self.moves.is_unfinished {
+            true => {
+                let copy = self.machines[machine].disk.copy();
+                damage(&copy);
+                self.survives_in_move(machine, copy)
+            }
+            false => self.can_survive_a_loss(),
+        };
+        if !survives {
             return false;
         }
         self.log(format_args!("{} on machine {machine} is damaged", names[index]));
         self.note_damage(&names[index]);
-        self.machines[machine].disk.lock().damage(&names[index], &mut self.rng);
+        damage(&self.machines[machine].disk);
         self.machines[machine].has_lost_files = true;
         // Only a load may find the damage before the file is obsolete.
         self.plan.kinds.extend([Fault::KilledShard, Fault::KilledTrainer]);
@@ -48,13 +77,16 @@ impl World {
     }
 
     pub fn lose_disk(&mut self, machine: usize) -> bool {
-        if self.scenario.holder_of(machine).is_none() || !self.can_survive_a_loss() {
+        let survives = || match self.moves.is_unfinished {
+            true => self.survives_in_move(machine, Disk::new("empty".as_ref())),
+            false => self.can_survive_a_loss(),
+        };
+        if self.scenario.holder_of(machine).is_none() || !survives() {
             return false;
         }
         self.note_lost_disk(machine);
         self.kill_one(|role| role == Role::Shard(machine));
-        self.machines[machine].disk = Default::default();
-        self.machines[machine].has_lost_files = true;
+        self.machines[machine].lose_disk();
         self.plan.kinds.push(Fault::KilledShard);
         let shards = self.machines.len();
         self.maybe_await_healing((machine + shards - 1) % shards);
@@ -104,7 +136,8 @@ impl World {
                 && self.is_healed(shard)
                 && newest(machine.own_folder()) == self.second_copy(shard).and_then(newest)
         };
-        !self.plan.has_damaged() || (0..self.machines.len()).all(is_whole)
+        let has_lost_nothing = !self.plan.has_damaged() && !self.may_lack_copies_after_move();
+        has_lost_nothing || (0..self.machines.len()).all(is_whole)
     }
 
     /// Whether each of a shard's checkpoints loads from its own folder, and from its second copy.
@@ -122,9 +155,13 @@ impl World {
 
     /// Where shard 0's job is safely stored.
     pub fn stored_job(&self) -> StoredJob {
-        if !self.machines[0].durable_checkpoints.is_empty() {
+        if self.moves.is_unfinished && self.moves.version.is_none() {
+            StoredJob::OnlyInCopy
+        } else if self.moves.is_unfinished || !self.machines[0].durable_checkpoints.is_empty() {
             StoredJob::InOwnFolder
-        } else if self.second_copy(0).is_some_and(|copy| !versions_in(&*copy).is_empty()) {
+        } else if self.scenario.shares_storage
+            || self.second_copy(0).is_some_and(|copy| !versions_in(&*copy).is_empty())
+        {
             StoredJob::OnlyInCopy
         } else {
             StoredJob::Nowhere
@@ -137,11 +174,12 @@ impl World {
 
     /// Until something is lost, every checkpoint that a shard has listed must load from both copies.
     pub fn check_durable_checkpoints(&self) {
-        if self.plan.has_damaged() {
+        if self.plan.has_damaged() || self.moves.is_unfinished {
             return;
         }
         // A replaced trainer may make the shards fetch old versions from the store, and then exit.
-        let may_lack_copies = self.bucket.is_some() && self.plan.has_fired(Fault::SecondProcess);
+        let may_lack_copies = (self.bucket.is_some() && self.plan.has_fired(Fault::SecondProcess))
+            || self.may_lack_copies_after_move();
         for (shard, machine) in self.machines.iter().enumerate() {
             for &version in &machine.durable_checkpoints {
                 assert!(loads(machine.own_folder(), version), "a listed checkpoint does not load");
@@ -158,7 +196,7 @@ impl World {
     pub fn last_store(&self, shard: usize) -> Store {
         let copy = self.second_copy(shard).filter(|_| self.plan.has_damaged());
         let bucket = self.bucket.as_ref().filter(|_| self.plan.needs_store());
-        let stored = bucket.map(|bucket| bucket.folder_of(shard));
+        let stored = bucket.map(|bucket| bucket.folder_of(self.generation(), shard));
         let folders = [self.machines[shard].own_folder()].into_iter().chain(copy).chain(stored);
         let mut stores = folders.filter_map(|folder| machine::load(folder, u64::MAX));
         stores.find(|store| store.progress.is_last).expect("the last step is not on every disk")
@@ -169,6 +207,6 @@ fn versions_in(folder: &dyn Files) -> Vec<u64> {
     folder.list().unwrap().files.keys().filter_map(|name| names::version_of(name)).collect()
 }
 
-fn loads(folder: Arc<dyn Files>, version: u64) -> bool {
+pub fn loads(folder: Arc<dyn Files>, version: u64) -> bool {
     machine::load(folder, version).is_some_and(|store| store.version() == version)
 }

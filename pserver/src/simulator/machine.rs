@@ -9,13 +9,15 @@ use outrigger_disk::Files;
 use super::disk::Disk;
 use super::memory::MemoryPressure;
 use crate::checkpoint::names;
-use crate::storage::{CheckpointFolder, DiskDone, DiskTask};
+use crate::generation::Generation;
+use crate::storage::{CheckpointFolder, DiskDone, DiskTask, VisibleFolders};
 use crate::store::{Allocator, Store};
 
 /// The disk and the records that outlive a shard's processes.
-#[derive(Default)]
 pub struct Machine {
     pub disk: Disk,
+    /// The generation that a shard here has last loaded.
+    pub generation: Generation,
     /// The checkpoints that a shard here has been told are safe, and has not given up.
     pub durable_checkpoints: BTreeSet<u64>,
     /// The highest version that a shard here has reached.
@@ -30,7 +32,7 @@ pub struct Machine {
 
 /// Loads the newest intact checkpoint up to `version`, if there is one.
 pub fn load(files: Arc<dyn Files>, version: u64) -> Option<Store> {
-    let mut folder = CheckpointFolder::new(files, Default::default(), 0);
+    let mut folder = CheckpointFolder::new(VisibleFolders::alone(files), Default::default(), 0);
     match folder.perform(DiskTask::Load(version), &Allocator::default()) {
         Ok(DiskDone::Loaded { store, .. }) => Some(store),
         _ => None,
@@ -38,9 +40,32 @@ pub fn load(files: Arc<dyn Files>, version: u64) -> Option<Store> {
 }
 
 impl Machine {
+    /// `number` must differ from that of every other machine.
+    pub fn new(number: usize) -> Self {
+        Self {
+            disk: Disk::new(format!("disk-{number}").as_ref()),
+            generation: Generation::FIRST,
+            durable_checkpoints: BTreeSet::new(),
+            furthest_version: 0,
+            has_compacted: false,
+            has_lost_files: false,
+            memory_shortage: None,
+        }
+    }
+
+    pub fn lose_disk(&mut self) {
+        (self.disk, self.has_lost_files) = (Disk::new(self.disk.path()), true);
+    }
+
+    /// Forgets what the shards here have done, since the next one may be another shard.
+    pub fn forget_records(&mut self) {
+        self.durable_checkpoints.clear();
+        self.furthest_version = 0;
+    }
+
     /// The shard's own folder as it is now. Changing it does not change the disk.
     pub fn own_folder(&self) -> Arc<dyn Files> {
-        Arc::new(self.disk.lock().copy())
+        self.generation.folder_in(&(Arc::new(self.disk.copy()) as Arc<dyn Files>))
     }
 
     /// As [`own_folder`](Self::own_folder), for the second copy of another shard.
@@ -61,6 +86,7 @@ impl Machine {
             DiskTask::Retire(obsolete) => {
                 self.durable_checkpoints.retain(|version| !obsolete.contains(version));
             }
+            DiskTask::Reshard(_) => self.forget_records(),
             DiskTask::Create(_) => {
                 assert!(self.durable_checkpoints.is_empty(), "a shard began again from nothing");
             }
@@ -74,9 +100,11 @@ impl Machine {
             DiskDone::Written(version) => {
                 self.durable_checkpoints.insert(*version);
             }
-            DiskDone::Loaded { checkpoints, .. } | DiskDone::Fetched(checkpoints) => {
-                self.durable_checkpoints.clone_from(checkpoints)
+            DiskDone::Loaded { checkpoints, store } => {
+                self.generation = store.identity.generation;
+                self.durable_checkpoints.clone_from(checkpoints);
             }
+            DiskDone::Fetched(checkpoints) => self.durable_checkpoints.clone_from(checkpoints),
             DiskDone::Blank => assert!(
                 self.durable_checkpoints.is_empty() || self.has_lost_files,
                 "a shard has lost its checkpoints"

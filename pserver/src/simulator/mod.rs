@@ -9,6 +9,7 @@ mod faults;
 mod losses;
 mod machine;
 mod memory;
+mod moves;
 mod network;
 mod object_store;
 mod plan;

@@ -5,6 +5,7 @@
 //! on the real clock.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
@@ -18,6 +19,7 @@ use super::rng::SeededRng;
 use super::trainer::SimulatedTrainer;
 use super::world::{Role, SILENCE_TIMEOUT, World};
 use crate::fixtures::{MemoryFiles, MemoryStore};
+use crate::generation::Generation;
 use crate::shard::Shard;
 use crate::storage::{CheckpointFolder, StoreLink};
 use crate::upload::{
@@ -48,14 +50,24 @@ pub struct SimulatedUploader {
 
 impl Bucket {
     /// A shard's objects as they are now. Changing them does not change the store.
-    pub fn folder_of(&self, shard: usize) -> Arc<dyn Files> {
+    pub fn folder_of(&self, generation: Generation, shard: usize) -> Arc<dyn Files> {
         let copy = MemoryFiles::default();
         copy.lock().clone_from(&self.objects.lock());
-        copy.subfolder(&format!("shard-{shard}"))
+        generation
+            .folder_in(&(Arc::new(copy) as Arc<dyn Files>))
+            .subfolder(&format!("shard-{shard}"))
     }
 
-    fn prefix(&self) -> JobPrefix {
-        JobPrefix::new(Arc::new(MemoryStore::new(&self.objects)))
+    fn prefix(&self, generation: Generation) -> JobPrefix {
+        JobPrefix::new(Arc::new(MemoryStore::new(&self.objects)), generation)
+    }
+
+    /// Frees the leases of the processes that have run on a machine.
+    pub fn free_leases(&self, machine: &Path) {
+        let name = machine.as_os_str().as_encoded_bytes();
+        let is_its =
+            |lease: &[u8]| lease.windows(name.len() + 1).any(|it| it == [name, b"/"].concat());
+        self.objects.lock().retain(|object, bytes| !(object.ends_with("lease") && is_its(bytes)));
     }
 }
 
@@ -63,19 +75,17 @@ impl SimulatedUploader {
     /// Connects a new process's shard and folder to the store.
     pub fn start(
         bucket: &Bucket,
-        index: usize,
         longest_attempt: Duration,
         shard: &mut Shard,
         folder: &mut CheckpointFolder,
     ) -> Self {
-        bucket.objects.lock().remove(&format!("shard-{index}/lease"));
         let store = MemoryStore::new(&bucket.objects);
         let policy = RetryPolicy::new(Duration::ZERO);
         let shard_store = Arc::new(ShardStore::new(Arc::new(store.clone()), policy));
         let (uploads, commands) = UploadQueue::new();
         shard.use_object_store("s3://bucket".into());
         folder.use_object_store(StoreLink { store: shard_store.clone(), uploads });
-        let writer = ShardWriter::new(shard_store, format!("machine {index}"));
+        let writer = ShardWriter::new(shard_store, format!("{}/", folder.path().display()));
         Self { bucket: bucket.clone(), store, writer, commands, longest_attempt, running: None }
     }
 
@@ -111,7 +121,7 @@ impl SimulatedUploader {
             Ok(()) => {
                 // The next upload deletes what a failure leaves behind.
                 let _ = self.writer.prune();
-                UploadEvent::Stored(upload.version)
+                UploadEvent::Stored(upload.identity.generation, upload.version)
             }
             Err(UploadError::Damaged(file)) => {
                 UploadEvent::Damaged { version: upload.version, file }
@@ -131,9 +141,15 @@ impl SimulatedUploader {
 
 impl World {
     /// The versions that every shard has uploaded, newest first.
-    fn complete_versions(&self) -> Vec<u64> {
-        let Some(bucket) = &self.bucket else { return Vec::new() };
-        bucket.prefix().uploaded_versions().unwrap().complete(self.scenario.layout.position(0))
+    pub fn complete_versions(&self) -> Vec<u64> {
+        let Some(bucket) = self.bucket.as_ref().filter(|_| !self.moves.is_unfinished) else {
+            return Vec::new();
+        };
+        bucket
+            .prefix(self.generation())
+            .uploaded_versions()
+            .unwrap()
+            .complete(self.scenario.layout.position(0))
     }
 
     pub fn begin_store_outage(&mut self) -> bool {
@@ -152,8 +168,7 @@ impl World {
             if loses_all || machine == first || self.rng.one_in(2) {
                 self.log(format_args!("machine {machine} loses its disk"));
                 self.kill_one(|role| role == Role::Shard(machine));
-                self.machines[machine].disk = Default::default();
-                self.machines[machine].has_lost_files = true;
+                self.machines[machine].lose_disk();
             }
         }
         self.plan.kinds.extend([Fault::KilledShard, Fault::KilledTrainer]);
@@ -196,7 +211,7 @@ impl World {
         let shards = (0..self.machines.len())
             .filter(|&shard| matches!(role, Role::Worker(_)) || role == Role::Shard(shard));
         for shard in shards {
-            let stored = machine::load(bucket.folder_of(shard), last);
+            let stored = machine::load(bucket.folder_of(self.generation(), shard), last);
             assert!(
                 stored.is_some_and(|store| store.version() == last),
                 "a process exits before the last version is stored"

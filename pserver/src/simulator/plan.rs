@@ -32,6 +32,8 @@ pub enum Fault {
     LostDisk,
     /// All trainers are killed, and another number of them takes the ranks over.
     OtherWorkers,
+    /// All trainers are killed, and return with other shards on other machines.
+    OtherShards,
     /// A second trainer starts with the ranks of one that is still alive.
     SecondProcess,
     /// The object store takes no uploads for some seconds.
@@ -65,7 +67,7 @@ pub struct FaultPlan {
 }
 
 impl Fault {
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 19] = [
         Self::KilledShard,
         Self::KilledTrainer,
         Self::KilledSeveral,
@@ -80,6 +82,7 @@ impl Fault {
         Self::DamagedFile,
         Self::LostDisk,
         Self::OtherWorkers,
+        Self::OtherShards,
         Self::SecondProcess,
         Self::StoreOutage,
         Self::LostSeveralDisks,
@@ -100,6 +103,9 @@ impl FaultPlan {
         }
         if rng.one_in(4) {
             kinds.extend([Fault::DamagedFile, Fault::LostDisk]);
+        }
+        if rng.one_in(6) {
+            kinds.push(Fault::OtherShards);
         }
         if scenario.longest_upload.is_some() {
             kinds.extend(rng.pick(&Fault::OF_STORE));

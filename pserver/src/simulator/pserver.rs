@@ -8,6 +8,7 @@ use outrigger_transport::{Options, Poller, Readiness, Server};
 
 use super::machine::Machine;
 use super::memory::SimulatedGauge;
+use super::moves::{OtherDisks, SharedDisks};
 use super::object_store::{Bucket, SimulatedUploader};
 use super::rng::SeededRng;
 use super::scenario::Scenario;
@@ -15,7 +16,7 @@ use crate::Error;
 use crate::server::driver::ShardDriver;
 use crate::shard::{Shard, ShardConfig};
 use crate::storage::{
-    CheckpointFolder, DiskDone, DiskTask, HeldCopies, StorageReport, StorageWorker,
+    CheckpointFolder, DiskDone, DiskTask, HeldCopies, StorageReport, StorageWorker, VisibleFolders,
 };
 use crate::store::Allocator;
 
@@ -33,6 +34,9 @@ pub struct SimulatedPserver {
     held_task_due: Option<Instant>,
     /// Whether the worker's present or last task restores the folder.
     was_restoring: bool,
+    /// Whether that task builds a shard of a new generation.
+    was_resharding: bool,
+    pub has_failed_to_reshard: bool,
     pub report: StorageReport,
     pub has_abandoned: bool,
     pub has_stalled: bool,
@@ -54,7 +58,7 @@ impl SimulatedPserver {
         scenario: Scenario,
         options: &Options,
         machine: &Machine,
-        bucket: Option<&Bucket>,
+        (bucket, shared_disks): (Option<&Bucket>, &SharedDisks),
         now: Instant,
         rng: &mut SeededRng,
     ) -> Self {
@@ -68,14 +72,18 @@ impl SimulatedPserver {
             new_storage_id: rng.next_u64(),
             keeps_second_copy: scenario.keeps_second_copies,
         };
-        let (files, poller) = (Arc::new(machine.disk.clone()), Poller::new().unwrap());
+        let others = OtherDisks { all: shared_disks.clone(), own: machine.disk.clone() };
+        let files =
+            VisibleFolders { own: Arc::new(machine.disk.clone()), others: Some(Arc::new(others)) };
+        let poller = Poller::new().unwrap();
         let server = Server::bind(&Scenario::address(index), options, &poller, now).unwrap();
         let mut folder =
             CheckpointFolder::new(files.clone(), scenario.storage_config, rng.next_u64() as u32);
         folder.always_writes_parity = scenario.always_writes_parity;
+        folder.expected_shards = rng.one_in(2).then_some(scenario.layout.shards());
         let mut shard = Shard::new(config, allocator.clone(), now);
         let uploader = bucket.zip(scenario.longest_upload).map(|(bucket, longest)| {
-            SimulatedUploader::start(bucket, index, longest, &mut shard, &mut folder)
+            SimulatedUploader::start(bucket, longest, &mut shard, &mut folder)
         });
         Self {
             index,
@@ -88,6 +96,8 @@ impl SimulatedPserver {
             disk_state: DiskState::Idle,
             held_task_due: None,
             was_restoring: false,
+            was_resharding: false,
+            has_failed_to_reshard: false,
             report: StorageReport::default(),
             has_abandoned: false,
             has_stalled: false,
@@ -132,6 +142,10 @@ impl SimulatedPserver {
 
     pub fn is_restoring(&self) -> bool {
         self.was_restoring && self.awaits_holder()
+    }
+
+    pub fn is_resharding(&self) -> bool {
+        self.was_resharding && self.awaits_holder()
     }
 
     pub fn is_disk_hung(&self) -> bool {
@@ -200,6 +214,7 @@ impl SimulatedPserver {
                 Ok(DiskDone::Report(report)) => self.report = *report,
                 Ok(DiskDone::Abandoned) => self.has_abandoned = true,
                 Ok(DiskDone::Stalled { .. }) => self.has_stalled = true,
+                Ok(DiskDone::NotResharded(_)) => self.has_failed_to_reshard = true,
                 Ok(done) => machine.note_disk_done(done),
                 Err(_) => {}
             }
@@ -222,6 +237,7 @@ impl SimulatedPserver {
         let Some(task) = self.driver.disk_tasks.pop_front() else { return false };
         machine.note_task(&task);
         self.was_restoring = matches!(task, DiskTask::Restore(..) | DiskTask::RestoreFromStore(_));
+        self.was_resharding = matches!(task, DiskTask::Reshard(_));
         self.worker.submit(task);
         true
     }

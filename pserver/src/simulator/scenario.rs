@@ -30,6 +30,8 @@ pub struct Scenario {
     /// Whether the shards keep second copies, if there are two or more.
     pub keeps_second_copies: bool,
     pub always_writes_parity: bool,
+    /// Whether each pserver can read the disks of all machines.
+    pub shares_storage: bool,
     /// The longest time that an upload takes, if the job has an object store.
     pub longest_upload: Option<Duration>,
     /// The most bytes that a connection holds in one direction.
@@ -82,12 +84,13 @@ impl Scenario {
             window: rng.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
             longest_delay: millis(rng.pick(&[1, 1, 10]).unwrap()),
             has_refusing_worker: rng.one_in(4),
+            shares_storage: rng.one_in(4),
         }
     }
 
     /// One shard, with a fast disk and network, for the run that gives the expected result.
     pub fn reference(workload: Workload) -> Self {
-        let short = Duration::from_micros(10);
+        let short = Duration::from_micros(100);
         Self {
             workload,
             layout: Layout { dense: 1, sparse: 0 },
@@ -101,6 +104,7 @@ impl Scenario {
             storage_config: StorageConfig::default(),
             keeps_second_copies: false,
             always_writes_parity: false,
+            shares_storage: false,
             longest_upload: None,
             window: 1 << 16,
             longest_delay: short,

@@ -50,7 +50,8 @@ pub struct SimulatedTrainer {
 #[derive(Clone, Copy, PartialEq)]
 pub enum StoredJob {
     Nowhere,
-    /// The shard died after it had sent version 0 to its holder, and before it named its own.
+    /// Another shard may find the job, as when shard 0 died after it had sent version 0 to its holder,
+    /// and before it named its own.
     OnlyInCopy,
     InOwnFolder,
 }

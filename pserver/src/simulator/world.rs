@@ -7,9 +7,11 @@ use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use mio::Token;
+use outrigger_disk::Files;
 use outrigger_transport::{Options, Readiness};
 
 use super::machine::Machine;
+use super::moves::Moves;
 use super::network::{Network, Pid};
 use super::object_store::Bucket;
 use super::plan::{Fault, FaultPlan};
@@ -62,6 +64,7 @@ pub struct World {
     /// One machine for each shard.
     pub machines: Vec<Machine>,
     pub bucket: Option<Bucket>,
+    pub moves: Moves,
     /// How many trainers share the ranks now.
     pub workers: NonZeroU32,
     /// Each rank's result, once it has recorded one.
@@ -153,8 +156,9 @@ impl World {
             start: now,
             last_fault: now,
             network: Network::new(now, network_rng, scenario.window, scenario.longest_delay),
-            machines: (0..shards).map(|_| Machine::default()).collect(),
+            machines: (0..shards).map(Machine::new).collect(),
             bucket: scenario.longest_upload.map(|_| Bucket::default()),
+            moves: Moves::default(),
             workers,
             records: vec![None; trainers as usize],
             processes: BTreeMap::new(),
@@ -198,6 +202,7 @@ impl World {
             self.find_due_events(&mut due);
             let (event, _) = self.rng.pick(&due).unwrap();
             self.run_event(event);
+            self.follow_moves();
             self.maybe_inject_fault();
             self.deliver_readiness();
         }
@@ -259,7 +264,8 @@ impl World {
         let (scenario, now, rng) = (self.scenario, self.now, &mut self.rng);
         let program = match role {
             Role::Shard(index) => {
-                let (machine, bucket) = (&self.machines[index], self.bucket.as_ref());
+                let (machine, bucket) =
+                    (&self.machines[index], (self.bucket.as_ref(), &self.moves.shared_disks));
                 let pserver =
                     SimulatedPserver::start(index, scenario, &options, machine, bucket, now, rng);
                 Program::Pserver(pserver.into())
@@ -362,6 +368,14 @@ impl World {
             {
                 self.plan.has_fired(Fault::OtherWorkers)
             }
+            (Role::Worker(_), Error::Refused { reason, .. })
+                if reason.contains("stop them all before") =>
+            {
+                self.plan.has_fired(Fault::OtherShards)
+            }
+            (Role::Worker(_), Error::Aborted { cause, .. }) if cause.contains("keep changing") => {
+                self.plan.has_fired(Fault::OtherShards)
+            }
             (Role::Worker(worker), _) if self.plan.doubled_workers.contains(&worker) => match error
             {
                 Error::Refused { reason, severity: Severity::Fatal, .. } => {
@@ -384,6 +398,11 @@ impl World {
 
     /// Plans a new process for `role`, unless the role is done or another process fills it.
     pub fn restart_later(&mut self, role: Role) {
+        if let (Role::Shard(shard), Some(bucket)) = (role, &self.bucket)
+            && self.pservers().all(|pserver| pserver.index != shard)
+        {
+            bucket.free_leases(self.machines[shard].disk.path());
+        }
         let fills_role = |(pid, process): (&Pid, &Process)| {
             process.role() == role && !self.plan.suspended_trainers.contains(pid)
         };

@@ -1,35 +1,44 @@
 //! The holder's side of second copies: it stores other shards' files, scrubs them and gives them back.
 //!
 //! Each copy is a subfolder of the holder's own folder. This work never waits for another process, so
-//! two shards that hold each other's copies cannot wait for one another.
+//! two shards that hold each other's copies cannot wait for one another. For the same reason, other
+//! shards read the files of an earlier generation through here.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outrigger_disk::{Files, Listing};
+use outrigger_disk::{Files, Listing, StoredFile};
 use outrigger_transport::{Buf, ConnectionId, Message, Pool};
 use prost::Message as _;
 
 use super::StorageConfig;
 use super::catalog::Catalog;
 use super::incoming::{IncomingFile, read_chunk};
+use super::inventory::{self, Findings, VisibleFolders};
 use super::scrub::Scrub;
 use crate::Error;
 use crate::checkpoint::names::{self, FileName};
+use crate::checkpoint::redundant::RedundantFolder;
+use crate::generation::Generation;
 use crate::wire::{
     CopyListing, CopyReply, CopyRequest, MAX_FILE_CHUNK, MAX_HELD_COPIES, Manifest, Reply,
     copy_listing, copy_reply, copy_request, one_line,
 };
 
-/// An owner's request, which the holder's shard passes on.
-pub struct HeldTask {
-    pub connection: ConnectionId,
-    pub request: CopyRequest,
-    pub body: Buf,
+/// What a shard asks of its held copies.
+pub enum HeldTask {
+    /// Serve another shard's request.
+    Request { connection: ConnectionId, request: CopyRequest, body: Buf },
+    /// List the checkpoints in every folder that the shard can offer.
+    Survey,
+    /// Delete the run's generations before this one.
+    DeleteBefore { run: u64, generation: Generation },
 }
+
+/// The generation and the index of a shard whose second copy is held.
+pub type CopyOwner = (Generation, u32);
 
 /// What the holder's shard must do for its held copies.
 pub enum HeldDone {
@@ -37,16 +46,18 @@ pub enum HeldDone {
     Served(ConnectionId, Option<Message>),
     /// Close this connection. An owner that is still there dials again, and compares its files anew.
     Close(ConnectionId),
-    /// The folder has copies of the shards with these indices.
-    Found(Vec<u32>),
+    /// The folder has copies of these shards.
+    Found(Vec<CopyOwner>),
+    Surveyed(Findings),
 }
 
 /// The second copies that one shard holds for others.
 pub struct HeldCopies {
-    /// The holder's own folder.
-    folder: Arc<dyn Files>,
-    /// The copies whose owners have connected to this process, by the owners' indices.
-    copies: BTreeMap<u32, HeldCopy>,
+    visible: VisibleFolders,
+    /// The copies whose owners have connected to this process.
+    copies: BTreeMap<CopyOwner, HeldCopy>,
+    /// The folders that other shards may read, by the names that a survey has given them.
+    offered: BTreeMap<String, Arc<RedundantFolder>>,
     config: StorageConfig,
     pool: Pool,
     /// When to look next for copies that no owner needs any more.
@@ -67,19 +78,65 @@ struct HeldCopy {
 const SWEEP_PERIOD: Duration = Duration::from_secs(60);
 
 impl HeldCopies {
-    pub fn new(folder: Arc<dyn Files>, config: StorageConfig, now: Instant) -> Self {
-        Self { folder, copies: BTreeMap::new(), config, pool: Pool::new(), next_sweep: now }
+    pub fn new(visible: VisibleFolders, config: StorageConfig, now: Instant) -> Self {
+        let (copies, offered) = Default::default();
+        Self { visible, copies, offered, config, pool: Pool::new(), next_sweep: now }
     }
 
-    /// Serves one request. An error is a failure of the holder's own disk.
+    /// Carries out one task. An error is a failure of the holder's own disk.
     pub fn serve(&mut self, task: HeldTask, now: Instant) -> Result<HeldDone, Error> {
-        let HeldTask { connection, request, body } = task;
-        let is_full = self.copies.len() >= MAX_HELD_COPIES;
-        let copy = match self.copies.entry(request.shard) {
+        match task {
+            HeldTask::Request { connection, request, body } => match request.read_of_folder() {
+                Some(read) => Ok(HeldDone::Served(connection, Some(self.read_offered(read)))),
+                None => self.serve_owner(connection, request, &body, now),
+            },
+            HeldTask::Survey => Ok(HeldDone::Surveyed(self.survey())),
+            HeldTask::DeleteBefore { run, generation } => {
+                self.copies.retain(|&(other, _), _| other >= generation);
+                self.offered.clear();
+                self.visible.delete_before(run, generation);
+                self.sweep()
+            }
+        }
+    }
+
+    fn survey(&mut self) -> Findings {
+        let findings = self.visible.survey();
+        for found in &findings.checkpoints {
+            // A folder that is being read keeps the files that it has rebuilt from parity.
+            self.offered.entry(found.folder_name()).or_insert_with(|| found.folder.clone());
+        }
+        findings
+    }
+
+    fn read_offered(&mut self, read: &copy_request::Read) -> Message {
+        // The trainer may have surveyed an earlier process of this pserver.
+        if !self.offered.contains_key(&read.folder) {
+            self.survey();
+        }
+        let open = |name: &str| match self.offered.get(&read.folder)? {
+            folder if read.from_parity => folder.open_rebuilt(name).ok()?,
+            folder => folder.open(name).ok(),
+        };
+        to_message(read_reply(open, read, &self.pool))
+    }
+
+    fn serve_owner(
+        &mut self,
+        connection: ConnectionId,
+        request: CopyRequest,
+        body: &[u8],
+        now: Instant,
+    ) -> Result<HeldDone, Error> {
+        let (is_full, generation) =
+            (self.copies.len() >= MAX_HELD_COPIES, Generation(request.generation));
+        let copy = match self.copies.entry((generation, request.shard)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(_) if is_full => return Ok(HeldDone::Close(connection)),
             Entry::Vacant(entry) => {
-                let files = self.folder.subfolder(&names::copy_folder(request.shard));
+                let files = generation
+                    .folder_in(&self.visible.own)
+                    .subfolder(&names::copy_folder(request.shard));
                 entry.insert(HeldCopy::open(files, now + self.config.pause_between_scrubs)?)
             }
         };
@@ -102,16 +159,12 @@ impl HeldCopies {
                 Some((copy_reply::Kind::Listed(true), Some(self.pool.copy(&listing)?)))
             }
             Some(copy_request::Kind::Write(write)) if request.storage_id.is_some() => copy
-                .write(&write, &body)?
+                .write(&write, body)?
                 .map(|is_stored| (copy_reply::Kind::Stored(is_stored), None)),
             Some(copy_request::Kind::Read(read)) => {
-                let (file_bytes, chunk) = copy.read(&read, &self.pool).unzip();
-                Some((copy_reply::Kind::Read(copy_reply::Read { file_bytes }), chunk))
+                Some(read_reply(|name| copy.catalog.files.open(name).ok(), &read, &self.pool))
             }
             _ => return Ok(HeldDone::Close(connection)),
-        };
-        let to_message = |(kind, body): (_, Option<Buf>)| {
-            Reply::Copy(CopyReply { kind: Some(kind) }).with_body(Vec::from_iter(body))
         };
         Ok(HeldDone::Served(connection, reply.map(to_message)))
     }
@@ -143,31 +196,38 @@ impl HeldCopies {
     /// Deletes each copy that its owner has not asked for, once the job has moved past it. That
     /// happens when a new list of pservers gives the owner another holder.
     fn sweep(&mut self) -> Result<HeldDone, Error> {
-        let own = list(&*self.folder)?;
+        let mut found = Vec::new();
+        for generation in Generation::all_in(&list(&*self.visible.own)?) {
+            found.extend(self.sweep_generation(generation)?);
+        }
+        Ok(HeldDone::Found(found))
+    }
+
+    /// Gives the copies that stay.
+    fn sweep_generation(&self, generation: Generation) -> Result<Vec<CopyOwner>, Error> {
+        let folder = generation.folder_in(&self.visible.own);
+        let own = list(&*folder)?;
         let versions = |listing: &Listing| {
             Vec::from_iter(listing.files.keys().filter_map(|name| names::version_of(name)))
         };
         let mut found = Vec::new();
         for shard in own.folders.iter().filter_map(|folder| names::copied_shard(folder)) {
-            let catalog = Catalog::empty(self.folder.subfolder(&names::copy_folder(shard)));
-            let held = list(&*catalog.files)?;
+            let copy = folder.subfolder(&names::copy_folder(shard));
+            let held = list(&*copy)?;
             // Two of the holder's own checkpoints are not enough, since the job may go back by one.
             let is_outdated = versions(&held).last().is_some_and(|&newest| {
                 let own_versions = versions(&own);
                 own_versions.len() > 2 && own_versions.iter().all(|&version| version > newest)
             });
-            if self.copies.contains_key(&shard) || !is_outdated {
-                found.push(shard);
+            if self.copies.contains_key(&(generation, shard)) || !is_outdated {
+                found.push((generation, shard));
                 continue;
             }
-            let ours = held.files.keys().filter(|name| FileName::parse(name).is_some());
-            ours.map(String::as_str)
-                .chain([names::INCOMING])
-                .try_for_each(|it| catalog.remove_other(it))?;
+            inventory::delete_checkpoints(&*copy)?;
             // This fails if someone has put files of their own there, and those stay.
-            let _ = self.folder.remove(&names::copy_folder(shard));
+            let _ = folder.remove(&names::copy_folder(shard));
         }
-        Ok(HeldDone::Found(found))
+        Ok(found)
     }
 }
 
@@ -255,13 +315,24 @@ impl HeldCopy {
         }
         Ok(Some(is_stored))
     }
+}
 
-    /// The size of a file, and a chunk of it. `None` if the file cannot be read.
-    fn read(&self, read: &copy_request::Read, pool: &Pool) -> Option<(u64, Buf)> {
-        let file = self.catalog.files.open(&FileName::parse(&read.name)?.to_string()).ok()?;
-        let limit = (read.limit as usize).min(MAX_FILE_CHUNK);
-        Some((file.size(), read_chunk(&*file, read.offset, limit, pool).ok()?))
-    }
+/// The size of a file and a chunk of it, or neither if the file cannot be read.
+fn read_reply(
+    open: impl FnOnce(&str) -> Option<Arc<dyn StoredFile>>,
+    read: &copy_request::Read,
+    pool: &Pool,
+) -> (copy_reply::Kind, Option<Buf>) {
+    let file = FileName::parse(&read.name).and_then(|name| open(&name.to_string()));
+    let limit = (read.limit as usize).min(MAX_FILE_CHUNK);
+    let read =
+        file.and_then(|it| Some((it.size(), read_chunk(&*it, read.offset, limit, pool).ok()?)));
+    let (file_bytes, chunk) = read.unzip();
+    (copy_reply::Kind::Read(copy_reply::Read { file_bytes }), chunk)
+}
+
+fn to_message((kind, body): (copy_reply::Kind, Option<Buf>)) -> Message {
+    Reply::Copy(CopyReply { kind: Some(kind) }).with_body(Vec::from_iter(body))
 }
 
 fn warn_of_damage(damage: &str) {
@@ -271,7 +342,7 @@ fn warn_of_damage(damage: &str) {
 /// A folder that does not exist is empty.
 fn list(files: &dyn Files) -> Result<Listing, Error> {
     match files.list() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Listing::default()),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Listing::default()),
         listed => listed.map_err(Error::disk("list", files.path())),
     }
 }

@@ -1,4 +1,5 @@
-//! A shard's connection to the holder of its second copy.
+//! A shard's connection to the holder of its second copy, or to a shard from which it reads an
+//! earlier generation.
 //!
 //! A task makes its requests through a [`HolderClient`], as if they blocked. The [`HolderLink`] moves
 //! the bytes on the worker's turns. The two share a mailbox.
@@ -88,7 +89,7 @@ impl HolderClient {
         self.wait_for(|mailbox| mailbox.wanted.is_none().then_some(())).await
     }
 
-    /// Sends a request that has no reply.
+    /// Sends a request, and waits for no reply.
     pub async fn send(&self, request: CopyRequest, body: Vec<Buf>) -> Result<(), TaskError> {
         {
             let mut mailbox = self.mailbox();
@@ -106,6 +107,11 @@ impl HolderClient {
         body: Vec<Buf>,
     ) -> Result<(copy_reply::Kind, Buf), TaskError> {
         self.send(request, body).await?;
+        self.receive().await
+    }
+
+    /// Waits for the reply to the last request that was sent.
+    pub async fn receive(&self) -> Result<(copy_reply::Kind, Buf), TaskError> {
         self.wait_for(|mailbox| mailbox.reply.take()).await
     }
 

@@ -1,23 +1,78 @@
 //! Loads a checkpoint. Damage is repaired from parity where possible, and otherwise passed over.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
 use super::{CheckpointFolder, DiskDone};
 use crate::Error;
 use crate::checkpoint::load;
 use crate::checkpoint::names::{self, FileName};
+use crate::generation::Generation;
 use crate::store::{Allocator, Store};
 
 impl CheckpointFolder {
-    pub(super) fn open(&mut self, allocator: &Allocator) -> Result<DiskDone, Error> {
+    pub(super) fn open_newest(&mut self, allocator: &Allocator) -> Result<DiskDone, Error> {
+        let expected_shards = self.expected_shards.take();
+        for generation in self.generations()?.into_iter().rev() {
+            if !self.open_folder(generation)? {
+                continue;
+            }
+            let shards =
+                self.catalog.identity().map(|identity| identity.position.layout().shards());
+            if shards.zip(expected_shards).is_some_and(|(shards, expected)| shards != expected) {
+                return Ok(DiskDone::Skipped);
+            }
+            return self.load_from_catalog(u64::MAX, allocator);
+        }
+        Ok(DiskDone::Blank)
+    }
+
+    pub(super) fn open_generation(
+        &mut self,
+        wanted: Generation,
+        allocator: &Allocator,
+    ) -> Result<DiskDone, Error> {
+        for later in self.generations()?.into_iter().rev().filter(|&it| it > wanted) {
+            if self.open_folder(later)?
+                && let loaded @ DiskDone::Loaded { .. } =
+                    self.load_from_catalog(u64::MAX, allocator)?
+            {
+                return Ok(loaded);
+            }
+        }
+        let has_job = self.open_folder(wanted)?;
+        if has_job { self.load_from_catalog(u64::MAX, allocator) } else { Ok(DiskDone::Blank) }
+    }
+
+    /// The generations that have a folder here, oldest first.
+    fn generations(&self) -> Result<Vec<Generation>, Error> {
+        let root = &self.visible.own;
+        Ok(Generation::all_in(&root.list().map_err(Error::disk("list", root.path()))?))
+    }
+
+    /// Turns to a generation's folder, clears up after a killed process, and says whether the folder
+    /// has a job.
+    fn open_folder(&mut self, generation: Generation) -> Result<bool, Error> {
+        let unloadable_versions = mem::take(&mut self.unloadable_versions);
+        let is_same_folder = generation == self.generation;
+        self.enter(generation);
+        if is_same_folder {
+            self.unloadable_versions = unloadable_versions;
+        }
         self.catalog.remove_other(names::TEMPORARY)?;
-        self.download = None;
         self.catalog.remove_other(names::INCOMING)?;
         // A process that was killed between a rename and its sync left a checkpoint that is not
         // durable yet. Make it durable before it is reported.
         self.catalog.sync()?;
         let has_job = self.reread()?;
-        if has_job { self.load_from_catalog(u64::MAX, allocator) } else { Ok(DiskDone::Blank) }
+        // Deleting the earlier generations would delete such a checkpoint.
+        if self.catalog.identity().is_some_and(|identity| identity.generation != generation) {
+            return Err(Error::Inconsistent(format!(
+                "{:?} holds checkpoints that were written in the folder of another generation; move them back",
+                self.path()
+            )));
+        }
+        Ok(has_job)
     }
 
     pub(super) fn load(&mut self, wanted: u64, allocator: &Allocator) -> Result<DiskDone, Error> {
@@ -42,7 +97,7 @@ impl CheckpointFolder {
     }
 
     /// Lists the folder anew, repairs what is missing if it can, and says whether the folder has a job.
-    fn reread(&mut self) -> Result<bool, Error> {
+    pub(super) fn reread(&mut self) -> Result<bool, Error> {
         let listing = self.catalog.files.list().map_err(Error::disk("list", self.path()))?;
         self.catalog.reread(&listing)?;
         self.is_protection_due = true;
@@ -95,7 +150,10 @@ impl CheckpointFolder {
         }
         let mut damages: Vec<_> = unloadable.into_values().rev().collect();
         damages.dedup();
-        Ok(DiskDone::Unloadable(Error::no_intact_checkpoint(self.path(), &damages)))
+        Ok(DiskDone::Unloadable(
+            self.generation,
+            Error::no_intact_checkpoint(self.path(), &damages),
+        ))
     }
 
     /// Renames a damaged checkpoint, so that it is kept but never loaded.

@@ -14,9 +14,11 @@ mod catalog;
 mod held;
 mod holder_link;
 mod incoming;
+mod inventory;
 mod loading;
 mod object_store;
 mod parity_cover;
+mod resharding;
 mod scrub;
 mod second_copy;
 mod task;
@@ -28,20 +30,20 @@ mod writing;
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
-
-use outrigger_disk::Files;
 
 use crate::Error;
 use crate::checkpoint::row_file::RowWriter;
+use crate::generation::Generation;
 use crate::store::{Allocator, bytes_in};
 use crate::wire::{MAX_FILE_CHUNK, RowFile};
 use catalog::Catalog;
-pub use held::{HeldCopies, HeldDone, HeldTask};
+pub use held::{CopyOwner, HeldCopies, HeldDone, HeldTask};
 use holder_link::{HolderClient, TaskError};
 use incoming::IncomingFile;
+pub use inventory::{Findings, FoundCheckpoints, OtherFolders, VisibleFolders};
 pub use object_store::StoreLink;
+pub use resharding::{RemoteFolder, ReshardFailure, ReshardTask};
 use scrub::Scrub;
 pub use task::{DiskDone, DiskTask, FoundCopy, Holder, StorageReport};
 pub use worker::StorageWorker;
@@ -70,7 +72,12 @@ impl Default for StorageConfig {
 
 /// Writes, protects, loads, repairs and deletes the checkpoints in one shard's folder.
 pub struct CheckpointFolder {
+    visible: VisibleFolders,
+    /// The generation whose folder the catalog describes.
+    generation: Generation,
     catalog: Catalog,
+    /// How many shards the job is expected to have. `Open` loads no checkpoint of another number.
+    pub expected_shards: Option<usize>,
     config: StorageConfig,
     protection: Protection,
     /// Whether parity files are written even if there is a holder.
@@ -109,9 +116,12 @@ enum Protection {
 
 impl CheckpointFolder {
     /// `first_file_number` must be random.
-    pub fn new(files: Arc<dyn Files>, config: StorageConfig, first_file_number: u32) -> Self {
+    pub fn new(visible: VisibleFolders, config: StorageConfig, first_file_number: u32) -> Self {
         Self {
-            catalog: Catalog::empty(files),
+            catalog: Catalog::empty(visible.own.clone()),
+            visible,
+            generation: Generation::FIRST,
+            expected_shards: None,
             config,
             protection: Protection::Unknown,
             always_writes_parity: false,
@@ -134,6 +144,19 @@ impl CheckpointFolder {
         self.catalog.path()
     }
 
+    /// Turns to the folder of a generation, and forgets all that it knew of the present one.
+    fn enter(&mut self, generation: Generation) {
+        *self = Self {
+            catalog: Catalog::empty(generation.folder_in(&self.visible.own)),
+            generation,
+            always_writes_parity: self.always_writes_parity,
+            object_store: self.object_store.take(),
+            holder_client: self.holder_client.clone(),
+            repaired_files: self.repaired_files,
+            ..Self::new(self.visible.clone(), self.config, self.next_file_number)
+        };
+    }
+
     /// After an error, the caller must give no further task: a row file may have lost rows.
     async fn run(&mut self, task: DiskTask, allocator: &Allocator) -> Result<DiskDone, Error> {
         match self.try_run(task, allocator).await {
@@ -152,7 +175,12 @@ impl CheckpointFolder {
         allocator: &Allocator,
     ) -> Result<DiskDone, TaskError> {
         Ok(match task {
-            DiskTask::Open => self.open(allocator)?,
+            DiskTask::Open => self.open_newest(allocator)?,
+            DiskTask::OpenGeneration(generation) => self.open_generation(generation, allocator)?,
+            DiskTask::SurveyStore { checks_lease } => {
+                DiskDone::SurveyedStore(self.store_link().store.survey(checks_lease)?)
+            }
+            DiskTask::Reshard(task) => self.reshard(&task, allocator).await?,
             DiskTask::Load(version) => self.load(version, allocator)?,
             DiskTask::Revert { version, store } => self.revert(version, store, allocator)?,
             DiskTask::UseHolder(holder) => {
@@ -236,7 +264,7 @@ impl CheckpointFolder {
         self.holder_client.hang_up();
         let running = std::pin::pin!(self.run(task, allocator));
         match running.poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(Ok(DiskDone::Unloadable(error))) => Err(error),
+            Poll::Ready(Ok(DiskDone::Unloadable(_, error))) => Err(error),
             Poll::Ready(result) => result,
             Poll::Pending => unreachable!("only a holder makes a task wait"),
         }

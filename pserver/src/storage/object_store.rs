@@ -47,7 +47,7 @@ impl CheckpointFolder {
         self.object_store = Some(link);
     }
 
-    fn store_link(&self) -> &StoreLink {
+    pub(super) fn store_link(&self) -> &StoreLink {
         self.object_store.as_ref().expect("only a shard with a store gives such a task")
     }
 
@@ -110,7 +110,7 @@ impl CheckpointFolder {
 
     /// Asks the store which job it has of this shard, if any.
     pub(super) fn locate_in_store(&self, shard: u32) -> Result<FoundCopy, Error> {
-        let found = self.store_link().store.locate(shard)?;
+        let found = self.store_link().store.locate(self.generation, shard)?;
         Ok(found.map_or(FoundCopy::Nothing, |(identity, newest_version)| FoundCopy::Checkpoints {
             identity: Arc::new(identity),
             newest_version,
@@ -133,7 +133,7 @@ impl CheckpointFolder {
                 download.source.path()
             )));
         }
-        let mut versions = download.store.versions(identity.position)?.into_iter();
+        let mut versions = download.store.versions(identity)?.into_iter();
         loop {
             let mut has_news = self.repair_from_store(&mut download)?;
             while !has_news && let Some(version) = versions.next() {
@@ -145,7 +145,7 @@ impl CheckpointFolder {
                 return Err(Error::no_intact_checkpoint(self.path(), &causes));
             }
             match self.load(u64::MAX, allocator)? {
-                DiskDone::Unloadable(Error::NoIntactCheckpoint { cause: new_cause, .. }) => {
+                DiskDone::Unloadable(_, Error::NoIntactCheckpoint { cause: new_cause, .. }) => {
                     cause = new_cause
                 }
                 loaded => return Ok(loaded),
@@ -156,7 +156,7 @@ impl CheckpointFolder {
     /// Fetches every version that the store has intact and that the folder of a loaded shard lacks.
     pub(super) fn fetch_from_store(&mut self, identity: &ShardIdentity) -> Result<(), Error> {
         let mut download = self.begin_download(identity);
-        for version in download.store.versions(identity.position)? {
+        for version in download.store.versions(identity)? {
             self.fetch_version(&mut download, identity, version)?;
         }
         Ok(())
@@ -164,7 +164,8 @@ impl CheckpointFolder {
 
     fn begin_download(&self, identity: &ShardIdentity) -> Download {
         let store = self.store_link().store.clone();
-        let source = RedundantFolder::new(store.files(identity.position.index));
+        let source =
+            RedundantFolder::new(store.files(identity.generation, identity.position.index));
         Download { store, source, fetched: BTreeSet::new(), lacking: BTreeMap::new() }
     }
 

@@ -12,6 +12,7 @@ use super::writing::StagedCheckpoint;
 use super::{CheckpointFolder, DiskDone, FoundCopy, Holder};
 use crate::checkpoint::format::FileError;
 use crate::checkpoint::names::{self, FileName};
+use crate::generation::Generation;
 use crate::settings::{PSERVERS, SAVE_DIR};
 use crate::store::{Allocator, ShardIdentity};
 use crate::wire::{CopyListing, CopyRequest, ShardPosition, copy_reply, copy_request, one_line};
@@ -25,6 +26,7 @@ const MAX_BUFFERED_CHUNKS: u64 = 16;
 /// What a holder had of this shard when it was asked, on a connection that is still open.
 struct RemoteCopy<'a> {
     holder: &'a Holder,
+    generation: Generation,
     storage_id: Option<u64>,
     listing: CopyListing,
 }
@@ -40,7 +42,8 @@ enum Sent {
 
 impl RemoteCopy<'_> {
     fn request(&self, kind: copy_request::Kind) -> CopyRequest {
-        CopyRequest { shard: self.holder.owner, storage_id: self.storage_id, kind: Some(kind) }
+        let (shard, generation) = (self.holder.owner, self.generation.0);
+        CopyRequest { shard, generation, storage_id: self.storage_id, kind: Some(kind) }
     }
 
     fn has(&self, name: FileName) -> bool {
@@ -61,6 +64,10 @@ impl RemoteCopy<'_> {
 }
 
 impl CheckpointFolder {
+    fn unlisted_copy<'a>(&self, holder: &'a Holder, storage_id: Option<u64>) -> RemoteCopy<'a> {
+        RemoteCopy { holder, generation: self.generation, storage_id, listing: Default::default() }
+    }
+
     async fn list_copy<'a>(
         &self,
         holder: &'a Holder,
@@ -77,7 +84,7 @@ impl CheckpointFolder {
         storage_id: Option<u64>,
     ) -> Result<(RemoteCopy<'a>, copy_reply::Kind, Buf), TaskError> {
         self.holder_client.connect(&holder.address).await?;
-        let copy = RemoteCopy { holder, storage_id, listing: CopyListing::default() };
+        let copy = self.unlisted_copy(holder, storage_id);
         let (reply, body) =
             self.call(&copy, copy_request::Kind::List(Default::default()), None).await?;
         Ok((copy, reply, body))
@@ -119,6 +126,7 @@ impl CheckpointFolder {
                 position: manifest.position.filter(ShardPosition::is_valid)?,
                 storage_id: manifest.storage_id,
                 run: manifest.run,
+                generation: self.generation,
             })
         });
         let identity = Arc::new(identity.ok_or_else(|| copy.wrong_reply())?);
@@ -140,7 +148,7 @@ impl CheckpointFolder {
             let unrepaired: BTreeSet<_> = self.catalog.damaged().map(|(name, _)| name).collect();
             let has_none = self.catalog.versions().is_empty();
             let cause = match self.load(u64::MAX, allocator)? {
-                DiskDone::Unloadable(Error::NoIntactCheckpoint { cause, .. }) => cause,
+                DiskDone::Unloadable(_, Error::NoIntactCheckpoint { cause, .. }) => cause,
                 loaded => return Ok(loaded),
             };
             if has_none && lacking.iter().all(|&name| name == FileName::Checkpoint(0)) {
@@ -165,6 +173,8 @@ impl CheckpointFolder {
         storage_id: Option<u64>,
     ) -> Result<BTreeSet<FileName>, TaskError> {
         let (copy, before) = (self.list_copy(holder, storage_id).await?, self.catalog.versions());
+        // Making a list may have shown the holder that it has lost a file.
+        self.is_protection_due |= self.first_file_missing_from(&copy).is_some();
         let lacking = self.fetch(&copy, |_| true).await?;
         let fetched = &self.catalog.versions() - &before;
         if !fetched.is_empty() {
@@ -220,7 +230,8 @@ impl CheckpointFolder {
         loop {
             let offset = self.download.as_ref().map_or(0, IncomingFile::offset);
             let limit = self.config.chunk_bytes as u32;
-            let read = copy_request::Read { name: name.to_string(), offset, limit };
+            let read =
+                copy_request::Read { name: name.to_string(), offset, limit, ..Default::default() };
             let (reply, chunk) = self.call(copy, copy_request::Kind::Read(read), None).await?;
             let copy_reply::Kind::Read(read) = reply else { return Err(copy.wrong_reply()) };
             let mut file = match (self.download.take(), read.file_bytes) {
@@ -281,7 +292,7 @@ impl CheckpointFolder {
         staged: &StagedCheckpoint,
     ) -> Result<bool, TaskError> {
         let storage_id = Some(staged.entry.identity.storage_id);
-        let copy = RemoteCopy { holder, storage_id, listing: CopyListing::default() };
+        let copy = self.unlisted_copy(holder, storage_id);
         // The holder will delete what this folder has retired, so a power loss must not bring that back.
         self.catalog.sync()?;
         let name = FileName::Checkpoint(staged.version);

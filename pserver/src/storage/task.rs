@@ -5,15 +5,24 @@ use std::sync::Arc;
 
 use outrigger_transport::Address;
 
+use super::{Findings, ReshardFailure, ReshardTask};
 use crate::Error;
 use crate::checkpoint::names::FileName;
+use crate::generation::Generation;
 use crate::store::{CopiedGroups, ShardIdentity, Snapshot, Store};
 
 /// A piece of disk work that a shard asks for. Tasks are carried out one at a time, in order, away
 /// from the shard's thread.
 pub enum DiskTask {
-    /// Load the newest checkpoint, if the folder has a job.
+    /// Load the newest checkpoint of the newest generation, if the folder has a job.
     Open,
+    /// As `Open`, if this generation or a later one has a checkpoint that loads. Otherwise carry out
+    /// later tasks in this generation's folder.
+    OpenGeneration(Generation),
+    /// List the checkpoints in the object store. This changes nothing.
+    SurveyStore { checks_lease: bool },
+    /// Build a shard of a new generation, and write its first checkpoint.
+    Reshard(Box<ReshardTask>),
     /// Protect checkpoints by a second copy on this holder from now on, or else by parity.
     UseHolder(Option<Holder>),
     /// Ask this holder whether it has checkpoints of the shard. This changes nothing.
@@ -55,22 +64,40 @@ pub enum DiskTask {
 pub enum DiskDone {
     /// The task is done, and has nothing to tell.
     Nothing,
-    /// `Open` found no job in the folder.
+    /// `Open` or `OpenGeneration` found no job.
     Blank,
-    /// The folder has a job but no intact checkpoint. Only a second copy can help.
-    Unloadable(Error),
+    /// `Open` found a job with another number of shards than expected, and loaded nothing.
+    Skipped,
+    /// The folder of this generation has a job but no intact checkpoint. Only a second copy can help.
+    Unloadable(Generation, Error),
+    SurveyedStore(Findings),
+    NotResharded(ReshardFailure),
     /// The task gave this store. `checkpoints` has the versions that the folder holds.
-    Loaded { store: Store, checkpoints: BTreeSet<u64> },
+    Loaded {
+        store: Store,
+        checkpoints: BTreeSet<u64>,
+    },
     /// What `Locate` found, or why the holder gave no answer.
-    Located { holder: Holder, found: Result<FoundCopy, String> },
+    Located {
+        holder: Holder,
+        found: Result<FoundCopy, String>,
+    },
     /// What `LocateInStore` found.
-    LocatedInStore { shard: u32, found: FoundCopy },
+    LocatedInStore {
+        shard: u32,
+        found: FoundCopy,
+    },
     /// `Upload` found the checkpoint damaged beyond repair.
-    NotUploaded { version: u64, cause: String },
+    NotUploaded {
+        version: u64,
+        cause: String,
+    },
     /// After `Fetch` or `FetchFromStore`, the folder holds these versions.
     Fetched(BTreeSet<u64>),
     /// `Append` wrote this many bytes of rows.
-    Appended { bytes: usize },
+    Appended {
+        bytes: usize,
+    },
     /// The checkpoint of this version is durable and protected.
     Written(u64),
     /// The checkpoint that was being written needs a file that is damaged beyond repair. The shard
@@ -78,7 +105,10 @@ pub enum DiskDone {
     Abandoned,
     /// The task needs the holder, which cannot be reached now. `has_progressed` says whether more of
     /// the files have arrived since the last stall.
-    Stalled { cause: String, has_progressed: bool },
+    Stalled {
+        cause: String,
+        has_progressed: bool,
+    },
     /// The folder's health has changed.
     Report(StorageReport),
 }

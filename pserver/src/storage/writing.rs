@@ -28,10 +28,15 @@ impl CheckpointFolder {
     ) -> Result<DiskDone, TaskError> {
         let mut store = Store::new(identity, allocator)?;
         self.stage(store.snapshot()?)?;
+        self.commit_first(store).await
+    }
+
+    /// Commits the staged checkpoint of a store that has just been made, and gives that store.
+    pub(super) async fn commit_first(&mut self, store: Store) -> Result<DiskDone, TaskError> {
         let committed = self.commit().await;
         self.staged = None;
         Ok(match committed? {
-            DiskDone::Written(_) => DiskDone::Loaded { store, checkpoints: [0].into() },
+            DiskDone::Written(version) => DiskDone::Loaded { store, checkpoints: [version].into() },
             abandoned => abandoned,
         })
     }
@@ -137,7 +142,10 @@ impl CheckpointFolder {
         }
         // With no intact checkpoint to go back to, the rows in memory are the only good ones. The
         // shard then goes on, and its next checkpoint rewrites them all.
-        let can_go_back = self.catalog.versions().into_iter().any(|it| self.catalog.may_load(it));
+        // The first checkpoint of a generation can be built again.
+        let versions = self.catalog.versions();
+        let can_go_back =
+            versions.is_empty() || versions.iter().any(|&it| self.catalog.may_load(it));
         if self.catalog.has_damage_in(&staged.entry.row_files) && can_go_back {
             return Ok(false);
         }

@@ -87,6 +87,26 @@ impl Dense {
         Ok(())
     }
 
+    /// Replaces a plane's values from the index `start` on.
+    pub fn write_at(
+        &mut self,
+        plane: usize,
+        mut start: usize,
+        mut values: &[f32],
+        allocator: &Allocator,
+    ) -> Result<(), Error> {
+        let chunk_len = allocator.chunk_config.dense_len;
+        while !values.is_empty() {
+            let slot = &mut self.planes[plane][start / chunk_len];
+            let mut chunk = make_writable(mem::take(slot), allocator)?;
+            let target = &mut chunk.as_mut_slice::<f32>()[start % chunk_len..];
+            let len = target.len().min(values.len());
+            target[..len].copy_from_slice(&values[..len]);
+            (*slot, start, values) = (chunk.freeze(), start + len, &values[len..]);
+        }
+        Ok(())
+    }
+
     /// Adds the ranks' gradients for one chunk in their order, and applies the sum.
     pub fn update_chunk(
         &mut self,

@@ -40,7 +40,7 @@ pub use dense::{Dense, DenseChunk};
 pub use init::Initializer;
 pub use keyed::{KeyedRows, RowHints};
 pub use order::KeyOrder;
-pub use restore::{PickedRow, SetRestorer};
+pub use restore::{PickedRow, SetAppender, SetRestorer};
 pub use retention::{STAMP_LEN, UpdateNumber};
 pub use row_layout::RowSet;
 pub use rows::{KEY_LEN, key_of};
@@ -52,7 +52,8 @@ pub use sums::RowSums;
 /// Work on fewer rows than this is not shared between threads.
 pub const MIN_SHARED_ROWS: usize = 2048;
 
-use crate::wire::{Progress, ShardPosition};
+use crate::generation::Generation;
+use crate::wire::{Progress, ShardName, ShardPosition};
 use crate::{Error, Job, Shape, Table};
 
 /// Which shard of which job this is. A shard learns it when the first trainer claims a rank, and
@@ -61,10 +62,18 @@ use crate::{Error, Job, Shape, Table};
 pub struct ShardIdentity {
     pub job: Job,
     pub position: ShardPosition,
-    /// A random number that tells this shard's folder from any other.
+    /// A number that tells this shard's folder from any other.
     pub storage_id: u64,
-    /// Identifies the run that all of the job's shards belong to. It is the storage id of shard 0.
+    /// Identifies the run that all of the job's shards belong to. It is the storage id of the
+    /// first generation's shard 0.
     pub run: u64,
+    pub generation: Generation,
+}
+
+impl ShardIdentity {
+    pub fn name(&self) -> ShardName {
+        ShardName { run: self.run, generation: self.generation.0, position: Some(self.position) }
+    }
 }
 
 /// One shard's part of the model at one version: its tables with their optimizer state, and the
@@ -145,6 +154,25 @@ impl Store {
             undo_base: None,
             previous_undo_base: None,
         })
+    }
+
+    /// Takes what all shards of one version have in common: the job's progress, each table's count
+    /// of updates, and the initializers that resets have replaced.
+    pub fn set_progress(
+        &mut self,
+        progress: Progress,
+        table_updates: &[u64],
+        initializers: &BTreeMap<usize, Initializer>,
+    ) {
+        self.progress = progress;
+        for (table, &updates) in self.tables.iter_mut().zip(table_updates) {
+            table.updates = updates;
+        }
+        for (&table, initializer) in initializers {
+            if let Values::Sparse(sparse) = &mut self.tables[table].values {
+                sparse.initializer = initializer.clone();
+            }
+        }
     }
 
     /// How many bytes the job's dense tables take on the shard at `position`, optimizer state

@@ -1,4 +1,7 @@
-//! Puts a set of rows together from a checkpoint, whose files give the rows in any order.
+//! Puts a set of rows together: from its own checkpoint, whose files give the rows in any order, or
+//! from the checkpoints of other shards.
+
+use std::ops::Range;
 
 use prefetch_index::prefetch_index;
 
@@ -19,6 +22,14 @@ pub struct SetRestorer {
     index: IndexBuilder,
     /// For each chunk, the greatest depth from which one of its rows came.
     depths: Vec<u32>,
+}
+
+/// A set that numbers its rows as they come. They all go into one row file, a chunk at a time.
+pub struct SetAppender {
+    rows: RowChunks,
+    index: IndexBuilder,
+    /// How many chunks `next_unsaved_chunk` has given out.
+    saved_chunks: usize,
 }
 
 /// A row to take from a group of rows.
@@ -82,5 +93,46 @@ impl SetRestorer {
         // Rows from the checkpoint's own file are in no row file.
         depths.retain(|&depth| depth > 0);
         Ok(index.map(|index| KeyedRows::from_parts(rows, index, DirtyTracker::with_depths(depths))))
+    }
+}
+
+impl SetAppender {
+    /// `expected_len` need only be close to the number of rows.
+    pub fn new(row_len: usize, expected_len: usize, allocator: &Allocator) -> Result<Self, Error> {
+        let index = IndexBuilder::new(expected_len, allocator.clone(), &Workers::default())?;
+        Ok(Self { rows: RowChunks::new(row_len, allocator.clone()), index, saved_chunks: 0 })
+    }
+
+    /// Copies the `picked` rows of a group's `values` to the end of the set.
+    pub fn append(&mut self, values: &[f32], mut picked: &[PickedRow]) -> Result<(), Error> {
+        let row_len = self.rows.row_len();
+        while !picked.is_empty() {
+            let first = self.rows.len();
+            let targets = self.rows.append(picked.len() as u32)?.chunks_exact_mut(row_len);
+            let sources;
+            (sources, picked) = picked.split_at(targets.len());
+            for ((row, target), source) in (first..).zip(targets).zip(sources) {
+                let source = &values[source.position as usize * row_len..][..row_len];
+                copy_whole_row(target, source);
+                self.index.add(key_of(source), row)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The numbers and values of the next chunk's rows, once that chunk is full or the set `is_complete`.
+    pub fn next_unsaved_chunk(&mut self, is_complete: bool) -> Option<(Range<u32>, &[f32])> {
+        if self.saved_chunks + usize::from(!is_complete) >= self.rows.chunk_count() {
+            return None;
+        }
+        let rows = self.rows.rows_of(self.saved_chunks);
+        self.saved_chunks += 1;
+        Some((rows.clone(), self.rows.run(rows.start, rows.end - rows.start)))
+    }
+
+    /// As [`SetRestorer::finish`].
+    pub fn finish(self) -> Result<Option<KeyedRows>, Error> {
+        let Self { rows, index, .. } = self;
+        SetRestorer { depths: vec![1; rows.chunk_count()], rows, index }.finish(&Workers::default())
     }
 }

@@ -7,7 +7,7 @@ use outrigger_transport::BufMut;
 use prefetch_index::prefetch_index;
 
 use super::Allocator;
-use crate::settings::INIT_MODEL_PATH;
+use crate::settings::{PORTS_NUM, PSERVERS};
 use crate::workers::Workers;
 use crate::{Error, FailureKind, Severity};
 
@@ -219,8 +219,8 @@ impl RowChunks {
         if self.shape.len.checked_add(count).is_none() {
             return Err(Error::Aborted {
                 cause: format!(
-                    "a shard holds fewer than 2^32 rows of one table; start a new job on more \
-                     shards, with this one as its {INIT_MODEL_PATH}"
+                    "a shard holds fewer than 2^32 rows of one table; start the job again with \
+                     more shards, by {PSERVERS} or {PORTS_NUM}"
                 ),
                 severity: Severity::Fatal,
                 kind: FailureKind::Other,

@@ -64,6 +64,11 @@ impl Store {
             SavedRows::InFiles(row_files as usize)
         };
         self.restart_undo_log(did_changes_fit);
+        Ok(self.snapshot_with(rows))
+    }
+
+    /// A snapshot of the current version, whose rows are as given.
+    pub fn snapshot_with(&self, rows: SavedRows) -> Snapshot {
         let tables = self.tables.iter().map(|table| StoredTable {
             updates: table.updates,
             values: match &table.values {
@@ -71,14 +76,14 @@ impl Store {
                 Values::Sparse(sparse) => Values::Sparse(sparse.sets().map(KeyedRows::len)),
             },
         });
-        Ok(Snapshot {
+        Snapshot {
             identity: self.identity.clone(),
             progress: self.progress,
             tables: tables.collect(),
             initializers: self.replaced_initializers(),
             states: self.states.clone(),
             rows,
-        })
+        }
     }
 
     fn replaced_initializers(&self) -> BTreeMap<usize, Initializer> {

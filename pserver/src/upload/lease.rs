@@ -17,7 +17,7 @@ use crate::random::random_u64;
 use crate::settings::CHECKPOINT_URL;
 use crate::wire::{StoreLease, one_line};
 
-const LEASE_NAME: &str = "lease";
+pub const LEASE_NAME: &str = "lease";
 const RENEWAL_PERIOD: Duration = Duration::from_secs(3);
 /// How long a lease must stay unchanged until its holder counts as dead.
 const WATCH_TIME: Duration = Duration::from_secs(10);

@@ -2,22 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind, Write};
-use std::path::Path;
 use std::sync::Arc;
 
 use outrigger_disk::ObjectFolder;
 
+use super::lease::LEASE_NAME;
 use super::record::{self, Record};
+use crate::checkpoint::names::FileName;
+use crate::generation::Generation;
 use crate::settings::CHECKPOINT_URL;
 use crate::wire::{ShardPosition, StoreMarker, StoreOwner};
 
 const OWNER_NAME: &str = "run";
+const SHARD_PREFIX: &str = "shard-";
 const MARKER_FOLDER: &str = "uploaded";
 
-/// The objects of one job.
+/// The objects of one generation of a job.
 #[derive(Clone)]
 pub struct JobPrefix {
     root: Arc<dyn ObjectFolder>,
+    /// The generation's folder.
+    folder: Arc<dyn ObjectFolder>,
     markers: Arc<dyn ObjectFolder>,
 }
 
@@ -25,16 +30,31 @@ pub struct JobPrefix {
 pub struct UploadedVersions(BTreeMap<u64, BTreeSet<u32>>);
 
 impl JobPrefix {
-    pub fn new(root: Arc<dyn ObjectFolder>) -> Self {
-        Self { markers: root.object_folder(MARKER_FOLDER), root }
-    }
-
-    pub fn url(&self) -> &Path {
-        self.root.path()
+    pub fn new(root: Arc<dyn ObjectFolder>, generation: Generation) -> Self {
+        let folder =
+            generation.folder_name().map_or(root.clone(), |name| root.object_folder(&name));
+        Self { markers: folder.object_folder(MARKER_FOLDER), folder, root }
     }
 
     pub fn shard_folder(&self, shard: u32) -> Arc<dyn ObjectFolder> {
-        self.root.object_folder(&format!("shard-{shard}"))
+        self.folder.object_folder(&format!("{SHARD_PREFIX}{shard}"))
+    }
+
+    /// Deletes the generation's markers, checkpoints and leases.
+    pub fn delete(&self) -> io::Result<()> {
+        for (version, shards) in self.uploaded_versions()?.0 {
+            shards.into_iter().try_for_each(|shard| self.remove_marker(version, shard))?;
+        }
+        let folders = self.folder.list()?.folders;
+        for shard in folders.iter().filter_map(|it| it.strip_prefix(SHARD_PREFIX)?.parse().ok()) {
+            let folder = self.shard_folder(shard);
+            let stored = folder.list()?.files;
+            let names = BTreeSet::from_iter(stored.keys().filter_map(|it| FileName::parse(it)));
+            // Checkpoints' own files go first, so that none is ever there without its rows.
+            names.iter().rev().try_for_each(|name| folder.remove(&name.to_string()))?;
+            folder.remove(LEASE_NAME)?;
+        }
+        Ok(())
     }
 
     /// Whether some job has claimed the prefix.

@@ -15,6 +15,7 @@ use super::writer::{ShardWriter, Upload, UploadError};
 use crate::Job;
 use crate::checkpoint::names::FileName;
 use crate::fixtures::{FileBytes, MemoryFiles, MemoryStore};
+use crate::generation::Generation;
 use crate::store::ShardIdentity;
 use crate::wire::{ShardPosition, StoreLease, StoreMarker, StoreOwner};
 
@@ -27,7 +28,13 @@ fn writer(objects: &MemoryFiles) -> ShardWriter {
 /// The upload of `version` by one of two shards of run 7. It has a row file of each of `rows`.
 fn upload(index: u32, version: u64, rows: &[u64]) -> Upload {
     let position = ShardPosition { index, dense_shards: 2, sparse_shards: 0 };
-    let identity = ShardIdentity { job: Job::new(1, Vec::new()), position, storage_id: 1, run: 7 };
+    let identity = ShardIdentity {
+        job: Job::new(1, Vec::new()),
+        position,
+        storage_id: 1,
+        run: 7,
+        generation: Generation::FIRST,
+    };
     let names = rows.iter().map(|&version| FileName::Rows { version, number: 0 });
     let file = || Arc::new(FileBytes(record::encode(&position))) as Arc<dyn StoredFile>;
     let files = names.chain([FileName::Checkpoint(version)]).map(|name| (name, file())).collect();
@@ -128,7 +135,7 @@ fn a_shard_that_holds_its_lease_does_not_take_itself_for_another_job() {
     let mut writer = ShardWriter::new(store.clone(), "host:/folder".into());
     writer.upload(&upload(1, 1, &[])).unwrap();
     objects.lock().remove("shard-1/000000000001.checkpoint").unwrap();
-    assert!(store.locate(1).unwrap().is_none());
+    assert!(store.locate(Generation::FIRST, 1).unwrap().is_none());
 }
 
 /// If `frozen/store-1` does not exist and `FREEZE` is set, this first writes it.
@@ -153,6 +160,7 @@ fn the_records_of_format_1_are_read() {
     let lease = record::read::<StoreLease>(&root, "shard-0/lease").unwrap().unwrap();
     let StoreLease { location, is_released, .. } = lease.message.unwrap();
     assert_eq!((location.as_str(), is_released), ("host:/folder", true));
-    let StoreMarker { files } = JobPrefix::new(Arc::new(root)).read_marker(2, 0).unwrap().unwrap();
+    let StoreMarker { files } =
+        JobPrefix::new(Arc::new(root), Generation::FIRST).read_marker(2, 0).unwrap().unwrap();
     assert_eq!(files, ["000000000001-0.rows", "000000000002.checkpoint"]);
 }

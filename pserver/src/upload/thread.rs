@@ -12,6 +12,7 @@ use super::shard_store::ShardStore;
 use super::writer::{ShardWriter, Upload, UploadError};
 use crate::Error;
 use crate::checkpoint::names::FileName;
+use crate::generation::Generation;
 
 /// The pause after a failed attempt.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -20,8 +21,8 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What has become of an upload. An upload that a later one has replaced has no final event.
 pub enum UploadEvent {
-    /// The store holds this version of the shard.
-    Stored(u64),
+    /// The store holds this version of the shard, in this generation.
+    Stored(Generation, u64),
     /// An attempt has failed for this cause, and will be repeated.
     Retrying(String),
     /// The upload was given up, since this file on the shard's disk seems to be damaged.
@@ -127,7 +128,7 @@ impl<W: Fn()> Worker<W> {
             };
             match self.upload(&upload) {
                 Ok(event) => {
-                    has_stored_last |= upload.is_last && matches!(event, UploadEvent::Stored(_));
+                    has_stored_last |= upload.is_last && matches!(event, UploadEvent::Stored(..));
                     self.report(event);
                 }
                 Err(command) => next = Some(command),
@@ -152,7 +153,7 @@ impl<W: Fn()> Worker<W> {
             let mut cause = match self.writer.upload(upload) {
                 Ok(()) => {
                     self.prune();
-                    return Ok(UploadEvent::Stored(upload.version));
+                    return Ok(UploadEvent::Stored(upload.identity.generation, upload.version));
                 }
                 Err(UploadError::Damaged(file)) => {
                     return Ok(UploadEvent::Damaged { version: upload.version, file });
@@ -182,7 +183,7 @@ impl<W: Fn()> Worker<W> {
     }
 
     /// A failure leaves only unneeded objects, which the next call deletes.
-    fn prune(&self) {
+    fn prune(&mut self) {
         if let Err(cause) = self.writer.prune() {
             tracing::warn!("cannot delete old checkpoints in {:?}: {cause}", self.store.url());
         }

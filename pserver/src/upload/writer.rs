@@ -15,8 +15,9 @@ use crate::checkpoint::FileReader;
 use crate::checkpoint::checker::BlockChecker;
 use crate::checkpoint::names::FileName;
 use crate::checkpoint::redundant::RedundantFolder;
+use crate::generation::Generation;
 use crate::store::ShardIdentity;
-use crate::wire::{ShardPosition, StoreMarker};
+use crate::wire::StoreMarker;
 
 /// The store keeps this many complete versions, so that one damaged object leaves another.
 const KEPT_VERSIONS: usize = 2;
@@ -46,8 +47,11 @@ pub struct ShardWriter {
     store: Arc<ShardStore>,
     /// Names this host and the shard's folder, for the lease.
     location: String,
-    /// The lease, from the first upload on, with the position of its shard.
-    lease: Option<(Lease, ShardPosition)>,
+    /// The lease, from the first upload on, with the identity of its shard.
+    lease: Option<(Lease, Arc<ShardIdentity>)>,
+    /// The job's last version, once this writer has been given it.
+    last_version: Option<u64>,
+    has_deleted_earlier_generations: bool,
     /// How many row files and parity files this writer has stored. A checkpoint's own file is stored
     /// again in each attempt, so it shows no progress.
     pub stored_files: u64,
@@ -61,24 +65,33 @@ impl From<io::Error> for UploadError {
 
 impl ShardWriter {
     pub fn new(store: Arc<ShardStore>, location: String) -> Self {
-        Self { store, location, lease: None, stored_files: 0 }
+        Self {
+            store,
+            location,
+            lease: None,
+            last_version: None,
+            has_deleted_earlier_generations: false,
+            stored_files: 0,
+        }
     }
 
     /// Stores the files that the store lacks, and then the marker that says that all are there.
     pub fn upload(&mut self, upload: &Upload) -> Result<(), UploadError> {
         self.hold_lease(&upload.identity)?;
         let (store, shard) = (self.store.clone(), upload.identity.position.index);
-        let folder = store.prefix.shard_folder(shard);
+        let prefix = store.prefix(upload.identity.generation);
+        let folder = prefix.shard_folder(shard);
+        self.last_version = upload.is_last.then_some(upload.version);
         let mut stored = folder.list()?.files;
-        for name in &store.findings().damaged {
+        for name in &store.notes().damaged {
             stored.remove(&name.to_string());
         }
         // A version has only one value, so one that an earlier process stored is as good.
-        let marker = store.prefix.read_marker(upload.version, shard)?;
+        let marker = prefix.read_marker(upload.version, shard)?;
         if marker.is_some_and(|marker| marker.files.iter().all(|name| stored.contains_key(name))) {
             return Ok(());
         }
-        store.prefix.remove_marker(upload.version, shard)?;
+        prefix.remove_marker(upload.version, shard)?;
         // The order of the names puts the checkpoint's own file last, so it never appears without
         // its rows. It is the only file whose name may have stood for other bytes.
         for (&name, file) in &upload.files {
@@ -88,20 +101,25 @@ impl ShardWriter {
             }
             if is_own_file || stored.get(&name.to_string()) != Some(&file.size()) {
                 self.copy(name, file, &*folder)?;
-                store.findings().damaged.remove(&name);
+                store.notes().damaged.remove(&name);
                 self.stored_files += u64::from(!is_own_file);
             }
         }
         let files = upload.files.keys().map(FileName::to_string).collect();
-        Ok(store.prefix.write_marker(upload.version, shard, &StoreMarker { files })?)
+        Ok(prefix.write_marker(upload.version, shard, &StoreMarker { files })?)
     }
 
     /// Claims the prefix and takes the lease, or renews a lease that has been taken before.
-    fn hold_lease(&mut self, identity: &ShardIdentity) -> io::Result<()> {
+    fn hold_lease(&mut self, identity: &Arc<ShardIdentity>) -> io::Result<()> {
+        if let Some((lease, _)) = self.lease.take_if(|(_, leased)| leased != identity) {
+            self.has_deleted_earlier_generations = false;
+            // The shard has moved to another generation, in which this lease has no meaning.
+            let _ = lease.release();
+        }
         if let Some((lease, _)) = &self.lease {
             return lease.confirm();
         }
-        let ShardStore { prefix, policy, .. } = &*self.store;
+        let (prefix, policy) = (self.store.prefix(identity.generation), &self.store.policy);
         prefix.claim(identity.run, || {
             match RedundantFolder::new(prefix.shard_folder(0)).newest_header(&mut Vec::new()) {
                 Ok(found) => Ok(found.map(|header| header.identity.run)),
@@ -110,10 +128,10 @@ impl ShardWriter {
             }
         })?;
         let folder = prefix.shard_folder(identity.position.index);
-        let free_before = self.store.findings().free_lease.clone();
+        let free_before = self.store.notes().free_lease.clone();
         let free = lease::check_free(&*folder, Some(&self.location), free_before.as_ref(), policy)?;
-        self.lease = Some((Lease::take(folder, &self.location, free)?, identity.position));
-        self.store.findings().holds_lease = true;
+        self.lease = Some((Lease::take(folder, &self.location, free)?, identity.clone()));
+        self.store.notes().leased_generation = Some(identity.generation);
         Ok(())
     }
 
@@ -144,11 +162,14 @@ impl ShardWriter {
 
     /// Deletes the shard's versions other than the newest complete ones and those that may yet
     /// become complete, and then every object that no remaining version needs.
-    pub fn prune(&self) -> io::Result<()> {
-        let Some((lease, position)) = &self.lease else { return Ok(()) };
+    ///
+    /// Shard 0 also deletes the earlier generations, once its own has enough complete versions.
+    pub fn prune(&mut self) -> io::Result<()> {
+        let Some((lease, identity)) = &self.lease else { return Ok(()) };
         lease.confirm()?;
-        let (prefix, shard) = (&self.store.prefix, position.index);
-        let damaged = self.store.findings().damaged.clone();
+        let ShardIdentity { generation, position, .. } = **identity;
+        let (prefix, shard) = (self.store.prefix(generation), position.index);
+        let damaged = self.store.notes().damaged.clone();
         let mut uploaded = prefix.uploaded_versions()?;
         // The files of each version, or `None` if its marker is damaged.
         let mut versions = BTreeMap::new();
@@ -164,8 +185,12 @@ impl ShardWriter {
                 versions.insert(version, files);
             }
         }
-        let mut kept = uploaded.complete(*position);
+        let mut kept = uploaded.complete(position);
         kept.truncate(KEPT_VERSIONS);
+        let is_finished = self.last_version.is_some_and(|last| kept.contains(&last));
+        if shard == 0 && (kept.len() == KEPT_VERSIONS || is_finished) {
+            self.delete_generations_before(generation)?;
+        }
         let is_obsolete = |version: &u64, _: &mut _| {
             !kept.contains(version) && kept.first().is_some_and(|newest| version < newest)
         };
@@ -185,7 +210,19 @@ impl ShardWriter {
                 folder.remove(&name.to_string())?;
             }
         }
-        self.store.findings().damaged.retain(|name| !damaged.contains(name));
+        self.store.notes().damaged.retain(|name| !damaged.contains(name));
+        Ok(())
+    }
+
+    fn delete_generations_before(&mut self, present: Generation) -> io::Result<()> {
+        if present != Generation::FIRST && !self.has_deleted_earlier_generations {
+            let mut earlier = Generation::all_in(&self.store.root.list()?);
+            earlier.retain(|&generation| generation < present);
+            earlier
+                .into_iter()
+                .try_for_each(|generation| self.store.prefix(generation).delete())?;
+            self.has_deleted_earlier_generations = true;
+        }
         Ok(())
     }
 

@@ -51,6 +51,14 @@ impl Cluster {
         cluster
     }
 
+    /// Stops all shards, and starts this many. Each keeps the save directory of its index.
+    pub fn resize(&mut self, shards: usize) {
+        (0..self.running.len()).for_each(|shard| self.stop(shard));
+        self.running.resize_with(shards, || None);
+        self.addresses.resize(shards, Address::new(self.addresses[0].host(), 0));
+        (0..shards).for_each(|shard| self.restart(shard));
+    }
+
     pub fn save_dir(&self, shard: usize) -> PathBuf {
         self.root.path().join(shard.to_string())
     }

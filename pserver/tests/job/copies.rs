@@ -167,8 +167,13 @@ fn a_goodbye_counts_although_it_came_before_the_finished_job_was_fetched() {
 #[test]
 fn a_holder_that_stays_away_ends_the_job_by_name_and_remedy() {
     let mut cluster = Cluster::with_timeout(2, Duration::from_secs(2));
-    cluster.options.reconnect_timeout = Duration::from_secs(60);
-    cluster.stop(1);
+    // The pservers differ in a term that the trainer leaves open, so only the trainer reaches both.
+    for shard in 0..2 {
+        cluster.options.terms.insert("network".into(), shard.to_string());
+        cluster.restart(shard);
+        cluster.options.reconnect_timeout = Duration::from_secs(60);
+    }
+    cluster.options.terms.clear();
     let joined = cluster.client(0).join(&job(ADAM));
     let holder = cluster.addresses[1].to_string();
     assert_fails(

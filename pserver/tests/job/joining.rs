@@ -330,7 +330,7 @@ fn a_folder_is_never_shared_and_never_mistaken_for_a_fresh_one() {
         Pserver::bind(&elsewhere, shards, &cluster.save_dir(0), &cluster.options).map(|_| ())
     };
     assert_fails(bind(1), Severity::Usage, &["is in use by another pserver"]);
-    assert_fails(bind(2), Severity::Usage, &["holds 1 shard", "use the earlier host and port"]);
+    assert_fails(bind(2), Severity::Usage, &["is in use by another pserver"]);
     assert_undisturbed(&mut client);
     client.finish(Vec::new).unwrap();
 

@@ -10,6 +10,7 @@ mod joining;
 mod lookahead;
 mod reading;
 mod recovery;
+mod resizing;
 mod retention;
 mod row_wise;
 mod saving;

@@ -16,7 +16,7 @@ mod wire {
     include!("../../proto/generated.rs");
 }
 
-const VERSION: u32 = 6;
+const VERSION: u32 = 7;
 /// The roles that go into a proof, so that one side's proof cannot serve as the other side's.
 const DIALLER: u8 = 1;
 const LISTENER: u8 = 2;

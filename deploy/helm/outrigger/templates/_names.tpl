@@ -4,8 +4,8 @@ app.kubernetes.io/name: outrigger
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* The numbers that a job cannot change. checks.yaml compares an upgrade's with these annotations. */}}
-{{- define "outrigger.fixedNumbers" -}}
+{{/* checks.yaml compares an upgrade's numbers with these annotations. */}}
+{{- define "outrigger.numbers" -}}
 outrigger/pservers: {{ .Values.pservers.count | int | quote }}
 outrigger/ranks: {{ .Values.ranks | int | quote }}
 {{- end }}

@@ -16,11 +16,15 @@
 {{- /* The first pserver's claim outlasts the release, and so also guards a new installation. */}}
 {{- $config := lookup "v1" "ConfigMap" .Release.Namespace (print $name "-config") }}
 {{- $claim := lookup "v1" "PersistentVolumeClaim" .Release.Namespace (print $name "-pserver-0") }}
-{{- range $key, $wanted := include "outrigger.fixedNumbers" . | fromYaml }}
-{{- $current := dig "metadata" "annotations" $key $wanted ($config | default $claim) }}
-{{- if ne $current $wanted }}
-{{- fail (printf "the job %s has %s %s, and that number cannot change to %s; keep it, or install a new job under another name" $name $current (base $key) $wanted) }}
+{{- $earlier := dig "metadata" "annotations" (dict) ($config | default $claim) }}
+{{- $ranks := get $earlier "outrigger/ranks" | default .Values.ranks | int }}
+{{- if ne $ranks (int .Values.ranks) }}
+{{- fail (printf "the job %s has %d ranks, and that number cannot change to %d; keep it, or install a new job under another name" $name $ranks (int .Values.ranks)) }}
 {{- end }}
+{{- /* The last pserver's shard has its second copy on the first. That of the one before is on the last. */}}
+{{- $pservers := get $earlier "outrigger/pservers" | default .Values.pservers.count | int }}
+{{- if and (lt (add1 .Values.pservers.count) $pservers) (not .Values.output.url) }}
+{{- fail (printf "the job %s has %d pservers, and %d would not hold a copy of every shard; remove one pserver at a time, and let the job train in between" $name $pservers (int .Values.pservers.count)) }}
 {{- end }}
 
 {{- /* New trainers would wait for pservers that have left. */}}

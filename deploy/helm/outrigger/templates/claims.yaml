@@ -8,7 +8,7 @@ metadata:
   labels: {{- include "outrigger.labels" $ | nindent 4 }}
   annotations:
     helm.sh/resource-policy: keep
-    {{- include "outrigger.fixedNumbers" $ | nindent 4 }}
+    {{- include "outrigger.numbers" $ | nindent 4 }}
 spec:
   accessModes: [ReadWriteOnce]
   {{- with $.Values.pservers.volume.storageClass }}

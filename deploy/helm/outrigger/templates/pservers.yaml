@@ -50,6 +50,8 @@ spec:
             {{- include "outrigger.literalArgs" $role.args | indent 12 }}
             {{- include "outrigger.sharedArgs" $ | nindent 12 }}
             - --save_dir=/checkpoints
+            - --num_pservers={{ int $role.count }}
+            - --await_trainers
           {{- include "outrigger.containerFields" $context | nindent 10 }}
           ports:
             - {name: pserver, containerPort: {{ include "outrigger.port" $ }}}

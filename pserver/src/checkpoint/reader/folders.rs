@@ -65,7 +65,7 @@ pub fn nothing_in_common(shards: &[ShardFolder]) -> Error {
 }
 
 impl ShardFolder {
-    fn new(FoundShard { identity, folder }: FoundShard) -> Self {
+    fn new(FoundShard { identity, folder, .. }: FoundShard) -> Self {
         Self { folder: Arc::new(folder), identity, files: BTreeMap::new(), damages: Vec::new() }
     }
 

@@ -7,7 +7,6 @@ mod file;
 mod folders;
 mod rows;
 mod runs;
-mod search;
 mod warm_start;
 
 use std::path::Path;
@@ -17,6 +16,7 @@ use folders::ShardFolder;
 use rows::{RowCursor, ShardRows};
 pub use warm_start::{ColumnMap, ColumnSource, WarmStart, WarmStartPart};
 
+use crate::checkpoint::search;
 use crate::store::{RowSet, key_of};
 use crate::wire::Progress;
 use crate::{Error, Initializer, Job, Shape};
@@ -60,6 +60,14 @@ impl Job {
     /// opens the directory says why.
     pub fn stored_in(directory: &Path) -> Option<Self> {
         Some(runs::find_shards(&[directory]).ok()?.swap_remove(0).identity.job)
+    }
+
+    /// As [`stored_in`](Self::stored_in), for the save directories in a
+    /// [shared directory](crate::Pserver::share_directory).
+    pub fn stored_in_job_dir(job_dir: &Path) -> Option<Self> {
+        let mut directories = search::pserver_dirs(job_dir);
+        directories.retain(|directory| WarmStart::is_in(directory));
+        Some(runs::find_shards(&directories).ok()?.swap_remove(0).identity.job)
     }
 }
 

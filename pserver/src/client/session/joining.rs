@@ -8,8 +8,8 @@ use super::log::PushLog;
 use super::peer::{ExpectedReply, ShardPeer};
 use super::phase::{JoinStage, Joining, Membership, Phase, StepState};
 use crate::settings::{NUM_GRADIENT_SERVERS, PSERVERS, SAVE_DIR, TRAINER_ID};
-use crate::wire::{Claim, CopyPlace, Describe, MAX_BLOB, Pull, Reply, Request, RunInfo, Worker};
-use crate::{Error, FailureKind, Job, Period};
+use crate::wire::{Claim, CopyPlace, MAX_BLOB, Pull, Reply, Request, RunInfo, Scope, Worker};
+use crate::{Error, Job, Period};
 
 /// Where a trainer takes up the job.
 #[derive(Debug, PartialEq, Eq)]
@@ -28,33 +28,14 @@ pub struct Resume {
 }
 
 impl Session {
-    fn check_not_joined(&self) -> Result<(), Error> {
+    pub(super) fn check_not_joined(&self) -> Result<(), Error> {
         if !matches!(self.phase, Phase::Outside) {
             return Err(Error::Invalid("this client has already joined a job".into()));
         }
         Ok(())
     }
 
-    /// Asks shard 0 for its job. With `allow_vacant`, a shard that has none says so at once.
-    pub fn describe(&mut self, allow_vacant: bool) -> Result<(), Error> {
-        self.check_not_joined()?;
-        let describe = Describe { allow_vacant, copy: self.peers[0].copy.clone() };
-        let expects = ExpectedReply::Job { allow_vacant };
-        self.request(0, Request::Describe(describe).with_body(Vec::new()), expects);
-        Ok(())
-    }
-
-    /// Gives `None` until the shard has answered, and `Some(None)` if the shard has no job.
-    pub fn poll_described(&mut self) -> Result<Option<Option<Job>>, Error> {
-        let peer = &mut self.peers[0];
-        let Some((_, body)) = peer.reply.take() else { return Ok(None) };
-        match body.first().map(|job| Job::decode(job)).transpose() {
-            Ok(job) => Ok(Some(job)),
-            Err(problem) => Err(peer.give_up(FailureKind::Other, &problem)),
-        }
-    }
-
-    /// Starts to join. Every shard checks the job before any is claimed, so a trainer with wrong
+    /// Starts to join. Every shard is surveyed and checks the job before any is claimed, so a trainer with wrong
     /// settings or a wrong list of shards disturbs no one.
     pub fn join(&mut self, job: &Job) -> Result<(), Error> {
         self.check_not_joined()?;
@@ -73,7 +54,12 @@ impl Session {
             ));
         }
         let job = Arc::new(job.clone());
-        self.begin_join_stage(Joining { job, run: None, stage: JoinStage::Checking })
+        self.begin_survey(Joining {
+            job,
+            run: None,
+            stage: JoinStage::Checking,
+            is_starting_over: false,
+        })
     }
 
     /// Follows `join`, or an `Error::StartOver`: waits for the ranks, and fetches their saved states.
@@ -117,8 +103,19 @@ impl Session {
 
     /// Enters a stage of joining, and sends that stage's request.
     pub(super) fn begin_join_stage(&mut self, joining: Joining) -> Result<(), Error> {
+        self.phase = Phase::Joining(joining.clone());
+        match joining.stage {
+            JoinStage::Surveying(scope) => self.send_surveys(scope, false),
+            JoinStage::AwaitingMove => self.send_surveys(Scope::Memory, true),
+            JoinStage::Moving => self.send_reshards(&joining)?,
+            _ => self.send_claims(&joining)?,
+        }
+        Ok(())
+    }
+
+    /// Sends the Checks or the Claims of a stage.
+    fn send_claims(&mut self, joining: &Joining) -> Result<(), Error> {
         let (mut job, run, stage) = (Job::clone(&joining.job), joining.run, joining.stage);
-        self.phase = Phase::Joining(joining);
         if let Some(run) = run
             && let Period::Suggested(steps) | Period::AtLeast(steps) = &mut job.checkpoint_period
         {
@@ -134,21 +131,20 @@ impl Session {
                 run: run.map(|run| run.id),
                 copy: self.peers[shard].copy.clone(),
                 fetch_elsewhere: stage == JoinStage::Fetching,
+                generation: self.generation.0,
             };
             let (request, expects) = match stage {
                 JoinStage::Checking | JoinStage::Rechecking => {
                     (Request::Check(claim), ExpectedReply::Checked)
                 }
-                JoinStage::CreatingRun | JoinStage::Claiming | JoinStage::Fetching => {
-                    (Request::Claim(claim), ExpectedReply::Listed { version: 0 })
-                }
+                _ => (Request::Claim(claim), ExpectedReply::Claimed),
             };
             self.request(shard, request.with_body(vec![job.clone()]), expects);
         }
         Ok(())
     }
 
-    /// Records what a Checked or Listed reply says about a shard. A join moves on to its next stage
+    /// Records what a reply to a request of a join, or to List, says about a shard. A join moves on to its next stage
     /// once every shard has replied.
     pub(super) fn learn_from_reply(&mut self, shard: usize) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
@@ -166,6 +162,13 @@ impl Session {
                 peer.storage_id = listed.storage_id;
                 joining.run = joining.run.or(listed.run);
             }
+            (Some((Reply::Outdated(_), _)), Phase::Joining(joining))
+                if joining.stage != JoinStage::Moving =>
+            {
+                let joining = joining.clone();
+                return self.handle_outdated(shard, joining);
+            }
+            (Some((Reply::Surveyed(_) | Reply::Resharded(_) | Reply::Outdated(_), _)), _) => {}
             _ => return Ok(()),
         }
         match &self.phase {
@@ -179,6 +182,9 @@ impl Session {
     /// Chooses and begins the next stage of a join, once every shard has answered in this one.
     fn finish_join_stage(&mut self, mut joining: Joining) -> Result<(), Error> {
         joining.stage = match joining.stage {
+            JoinStage::Surveying(scope) => return self.finish_survey(joining, scope),
+            JoinStage::AwaitingMove => return self.begin_survey(joining),
+            JoinStage::Moving => return self.finish_move(joining),
             JoinStage::Checking if self.check_no_folder_is_lost().is_err() => {
                 self.find_former_holders(|peer| peer.checked_run().is_none());
                 JoinStage::Rechecking
@@ -257,6 +263,7 @@ impl Session {
     /// Completes a join: the trainer continues from the last common checkpoint.
     fn become_member(&mut self, joining: Joining) -> Result<(), Error> {
         let step = self.last_common_checkpoint().ok_or_else(|| self.no_common_checkpoint())?;
+        self.surveys = Default::default();
         self.log = PushLog::new(step, self.period(), self.config.replay_memory);
         for peer in &mut self.peers {
             peer.first_unsent_step = step;

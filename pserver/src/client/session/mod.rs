@@ -5,15 +5,18 @@
 //! for its result.
 
 mod checkpoints;
+mod describing;
 mod joining;
 mod leaving;
 mod log;
 mod peer;
 mod phase;
+mod planning;
 mod pulls;
 mod pushing;
 mod reading;
 mod recovery;
+mod surveying;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -21,9 +24,11 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Address, BufMut, Disconnect, Event, Message, Pool};
 
+use crate::generation::Generation;
 use crate::placement::Layout;
 use crate::wire::{CopyPlace, DENSE_CHUNK_LEN, Hello, Reply, Request, Waiting, Worker};
 use crate::{Error, FailureKind, Job, Origin, Stats};
+use describing::JobSearch;
 pub use joining::Resume;
 use log::PushLog;
 use peer::{ConnectionState, ExpectedReply, PendingRequest, ShardPeer};
@@ -31,6 +36,7 @@ use phase::{Joining, Membership, Phase, StepState};
 pub use pulls::PendingPull;
 pub use pushing::PushProgress;
 use recovery::RecoveryTimer;
+use surveying::Surveys;
 
 /// The least time between two log lines about one stall, which every shard reports.
 const NOTICE_PERIOD: Duration = Duration::from_secs(4);
@@ -64,6 +70,10 @@ pub struct Session {
     /// One peer for each shard, in the order of their indices.
     peers: Vec<ShardPeer>,
     phase: Phase,
+    job_search: Option<JobSearch>,
+    surveys: Surveys,
+    /// The generation of the shards, once a survey has settled that.
+    generation: Generation,
     /// The run that an earlier process of this trainer was part of.
     pub expected_run: Option<u64>,
     /// Whether this trainer agrees to the checkpoints that ranks request.
@@ -90,6 +100,9 @@ impl Session {
             pool,
             peers: shard_names.into_iter().map(ShardPeer::new).collect(),
             phase: Phase::Outside,
+            job_search: None,
+            surveys: Surveys::default(),
+            generation: Generation::FIRST,
             expected_run: None,
             allows_extra_checkpoints: false,
             dense_chunk_len: DENSE_CHUNK_LEN,
@@ -210,6 +223,7 @@ impl Session {
                     step: self.log.step(),
                     copy: peer.copy.clone(),
                     shard: shard as u32,
+                    generation: self.generation.0,
                 };
                 return Some(Request::Hello(hello).with_body(Vec::new()));
             }
@@ -233,10 +247,7 @@ impl Session {
     /// An error ends this trainer's part in the job.
     pub fn handle_event(&mut self, shard: usize, event: Event, now: Instant) -> Result<(), Error> {
         match event {
-            Event::Connected { incarnation } => {
-                self.handle_connected(shard, incarnation);
-                Ok(())
-            }
+            Event::Connected { incarnation } => self.handle_connected(shard, incarnation),
             Event::Head { head, body_len } => self.handle_head(shard, &head, body_len),
             Event::Body(body) => {
                 let reply = self.peers[shard].arriving.take().expect("a body follows its head");

@@ -90,7 +90,11 @@ pub enum ExpectedReply {
     Job {
         allow_vacant: bool,
     },
+    Surveyed,
+    Resharded,
     Checked,
+    /// The list of checkpoints, once the trainer has its ranks.
+    Claimed,
     /// The list of checkpoints, once the shard has reached this version.
     Listed {
         version: u64,
@@ -167,8 +171,14 @@ impl ShardPeer {
                 Some(Expected::Job { allow_vacant: true }),
                 0,
             )
+            | (Reply::Resharded(_), Some(Expected::Resharded), 0)
+            | (
+                Reply::Outdated(_),
+                Some(Expected::Resharded | Expected::Checked | Expected::Claimed),
+                0,
+            )
             | (Reply::Checked(_), Some(Expected::Checked), 0)
-            | (Reply::Listed(_), Some(Expected::Listed { .. }), 0)
+            | (Reply::Listed(_), Some(Expected::Claimed | Expected::Listed { .. }), 0)
             | (Reply::Inspected(_), Some(Expected::Inspected), 0)
             | (Reply::Farewell(_), Some(Expected::Farewell), 0) => Ok(Vec::new()),
             (
@@ -176,6 +186,7 @@ impl ShardPeer {
                 Some(Expected::Job { .. }),
                 ..=MAX_BLOB,
             )
+            | (Reply::Surveyed(_), Some(Expected::Surveyed), ..=MAX_BLOB)
             | (Reply::Pulled(Pulled { id: 0, .. }), Some(Expected::State), ..=MAX_STATE_BYTES) => {
                 Ok(vec![allocate(body_len)?])
             }

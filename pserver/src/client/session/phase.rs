@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::pulls::PendingPull;
 use crate::Job;
-use crate::wire::RunInfo;
+use crate::wire::{RunInfo, Scope};
 
 /// Where a trainer is between joining and leaving its job.
 pub enum Phase {
@@ -27,11 +27,19 @@ pub struct Joining {
     /// The run that the shards hold, once one of them has named it.
     pub run: Option<RunInfo>,
     pub stage: JoinStage,
+    /// Whether the trainer has held its rank before, so that its generation is settled.
+    pub is_starting_over: bool,
 }
 
 /// The stages of a join. Each stage sends one kind of request to the shards.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum JoinStage {
+    /// The shards say which tables or checkpoints they have.
+    Surveying(Scope),
+    /// Every shard builds its part of a new generation.
+    Moving,
+    /// Worker 0 must move the job, and then claims its rank.
+    AwaitingMove,
     /// Every shard checks the job.
     Checking,
     /// One shard had no job while another had taken steps. The first reply may merely be old, so

@@ -7,7 +7,7 @@ use outrigger_transport::{BufMut, Disconnect};
 use super::Session;
 use super::log::ReplayCursor;
 use super::peer::{ConnectionState, FlapCounter, ShardPeer};
-use super::phase::{JoinStage, Joining};
+use super::phase::{JoinStage, Joining, Phase};
 use crate::settings::REPLAY_MEMORY;
 use crate::wire::Greeted;
 use crate::{Error, FailureKind};
@@ -23,12 +23,19 @@ pub struct RecoveryTimer {
 }
 
 impl Session {
-    pub(super) fn handle_connected(&mut self, shard: usize, incarnation: u64) {
+    pub(super) fn handle_connected(&mut self, shard: usize, incarnation: u64) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
         peer.connection = ConnectionState::Fresh;
         if let Some(earlier) = peer.incarnation.replace(incarnation) {
             self.stats.reconnects += 1;
             self.stats.shard_restarts += u64::from(earlier != incarnation);
+        }
+        match &self.phase {
+            // Worker 0 may have come and gone meanwhile.
+            Phase::Joining(joining) if joining.stage == JoinStage::AwaitingMove && shard == 0 => {
+                self.survey_again(joining.clone())
+            }
+            _ => Ok(()),
         }
     }
 
@@ -153,7 +160,12 @@ impl Session {
         }
         let member = self.phase.expect_member();
         let (job, run) = (member.job.clone(), Some(member.run));
-        self.begin_join_stage(Joining { job, run, stage: JoinStage::Claiming })
+        self.begin_join_stage(Joining {
+            job,
+            run,
+            stage: JoinStage::Claiming,
+            is_starting_over: true,
+        })
     }
 }
 

@@ -12,8 +12,8 @@ pub use source::WarmStartPart;
 
 use super::file::{DenseTables, ShardCheckpoint};
 use super::folders::{self, OpenCheckpoint};
-use super::search;
 use crate::checkpoint::format::CheckpointHeader;
+use crate::checkpoint::search;
 use crate::{Error, Job, Shape, Table};
 
 /// An earlier job's checkpoint, opened to start a new job from. It has all that the job has learnt:

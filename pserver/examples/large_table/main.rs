@@ -1,25 +1,25 @@
 //! Measures one pserver with one large table: its memory, speed, pauses, checkpoints and restarts.
 //!
 //!     cargo run --release -p outrigger-pserver --example large_table -- ROWS NEW_FOLDER [STEP_MS]
+//!     cargo run --release -p outrigger-pserver --example large_table -- ROWS NEW_FOLDER --resize 2,5,1
 //!
 //! `STEP_MS` stands for a trainer's computing: no step begins sooner after the one before.
+//! `--resize` times the table's moves through these numbers of pservers instead.
 //! `docs/large-tables.md` explains the figures.
+
+mod processes;
+mod resize;
 
 use std::error::Error;
 use std::hint::black_box;
-use std::io::{BufRead, BufReader, Read};
-use std::ops::Range;
+use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fs, slice};
 
-use outrigger_pserver::{
-    Client, ClientOptions, Gradient, Init, Job, Optimizer, Period, Pserver, SERVICE, Shape, Table,
-    Want,
-};
-use outrigger_transport::{Options, Pool, TransportKind};
+use outrigger_transport::Pool;
+use processes::{Server, Trainer};
 use rustix::fs::OFlags;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -36,31 +36,36 @@ const STEADY_PERIODS: u64 = 70;
 fn main() -> Result<()> {
     let arguments: Vec<_> = env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["serve", address, folder] => serve(address, folder.as_ref()),
-        [rows, folder] => measure(rows.parse()?, folder.as_ref(), 0.0),
-        [rows, folder, step_ms] => measure(rows.parse()?, folder.as_ref(), step_ms.parse()?),
-        _ => Err("usage: large_table ROWS NEW_FOLDER [STEP_MS]".into()),
+        ["serve", address, count, folder] => {
+            processes::serve(address, folder.as_ref(), count.parse()?)
+        }
+        [rows, folder] => measure(prepare(rows, folder)?, folder.as_ref(), 0.0),
+        [rows, folder, step_ms] => {
+            measure(prepare(rows, folder)?, folder.as_ref(), step_ms.parse()?)
+        }
+        [rows, folder, "--resize", counts] => {
+            let counts =
+                counts.split(',').map(str::parse).collect::<std::result::Result<Vec<_>, _>>()?;
+            resize::measure(prepare(rows, folder)?, folder.as_ref(), &counts)
+        }
+        _ => Err("usage: large_table ROWS NEW_FOLDER [STEP_MS | --resize N,N,...]".into()),
     }
 }
 
-fn network() -> Result<Options> {
-    Ok(Options::new(TransportKind::Tcp.open()?, SERVICE))
-}
-
-fn serve(address: &str, folder: &Path) -> Result<()> {
-    let pserver = Pserver::bind(&address.parse()?, 1, folder, &network()?)?;
-    println!("{}", pserver.addresses()[0]);
-    Ok(pserver.run().map(drop)?)
-}
-
-fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
+/// Parses the number of rows, and makes the folder.
+fn prepare(rows: &str, folder: &str) -> Result<u64> {
+    let rows: u64 = rows.parse()?;
     if rows == 0 || !rows.is_multiple_of(BATCH) {
         return Err(format!("ROWS must be a multiple of {BATCH}").into());
     }
     fs::create_dir(folder)?;
-    let server = Server::start("127.0.0.1:0", folder)?;
+    Ok(rows)
+}
+
+fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
+    let server = Server::start("127.0.0.1:0", folder, 1)?;
     let min_step_time = Duration::try_from_secs_f64(step_ms / 1e3)?;
-    let mut trainer = Trainer::join(&server.address, min_step_time)?;
+    let mut trainer = Trainer::join(slice::from_ref(&server), min_step_time)?;
 
     trainer.train("growing", 0..rows / BATCH, |index| index)?;
     // The steady phase ends just short of a checkpoint, so a restart has the most steps to go back.
@@ -91,7 +96,7 @@ fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
     let expected = trainer.weights_of(&sample)?;
     drop(trainer);
     let start = Instant::now();
-    let mut trainer = Trainer::join(&server.address, min_step_time)?;
+    let mut trainer = Trainer::join(slice::from_ref(&server), min_step_time)?;
     trainer.weights_of(&sample)?;
     println!("trainer restart: {:.3} s", start.elapsed().as_secs_f64());
     trainer.train("repeating the lost steps", lost_steps, random_row)?;
@@ -102,7 +107,7 @@ fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
     let address = server.address.clone();
     drop(server);
     let start = Instant::now();
-    let server = Server::start(&address, folder)?;
+    let server = Server::start(&address, folder, 1)?;
     if trainer.weights_of(&sample)? != expected {
         return Err("the pserver's restart changed the weights".into());
     }
@@ -150,94 +155,6 @@ fn read_newest(paths: &[PathBuf], limit: u64, computes_crc: bool) -> Result<u64>
 /// The keys of one step's batch. `row` chooses their rows.
 fn keys_of(step: u64, row: impl Fn(u64) -> u64) -> Vec<u64> {
     (step * BATCH..(step + 1) * BATCH).map(row).map(scramble).collect()
-}
-
-/// The one trainer of the measured job. It takes a step at most once in `min_step_time`.
-struct Trainer {
-    client: Client,
-    min_step_time: Duration,
-}
-
-impl Trainer {
-    /// Connects to the pserver, and starts the job or resumes it from its last checkpoint.
-    fn join(address: &str, min_step_time: Duration) -> Result<Self> {
-        let optimizer = Optimizer::Adagrad { rate: 0.1, epsilon: 1e-6, initial_accumulator: 0.1 };
-        let shape = Shape::Sparse { width: WIDTH as u32, rows: None };
-        let mut job =
-            Job::new(1, vec![Table::new("table", shape, Init::Normal { std: 0.01 }, optimizer)]);
-        job.checkpoint_period = Period::Exactly(PERIOD);
-        let options = ClientOptions::new(vec![address.parse()?], 0);
-        let mut client = Client::connect(&options, &network()?)?;
-        client.join(&job)?;
-        Ok(Self { client, min_step_time })
-    }
-
-    /// The bytes of these keys' weights, once the pserver has applied every step so far.
-    fn weights_of(&mut self, keys: &[u64]) -> Result<Vec<u8>> {
-        let keys = self.client.route(keys)?;
-        Ok(self.client.pull(&[Want::Rows(0, &keys)])?.values[0].to_vec())
-    }
-
-    /// Pulls and pushes a batch of rows in each step. `row` chooses them.
-    fn train(&mut self, phase: &str, steps: Range<u64>, row: impl Fn(u64) -> u64) -> Result<()> {
-        let mut times = Vec::new();
-        for step in steps {
-            let keys = keys_of(step, &row);
-            let start = Instant::now();
-            let keys = self.client.route(&keys)?;
-            self.client.pull(&[Want::Rows(0, &keys)])?;
-            let mut gradient = self.client.pool().take(4 * WIDTH * keys.len())?;
-            gradient.as_mut_slice::<f32>().fill(0.5);
-            self.client.push(vec![Gradient::Rows(0, keys, gradient.freeze())], 1, Vec::new)?;
-            times.push(start.elapsed().as_secs_f64());
-            thread::sleep(self.min_step_time.saturating_sub(start.elapsed()));
-        }
-        let rate = (times.len() as u64 * BATCH) as f64 / times.iter().sum::<f64>() / 1e6;
-        times.sort_by(f64::total_cmp);
-        let ms = |share: f64| 1e3 * times[((times.len() - 1) as f64 * share) as usize];
-        println!(
-            "{phase}: {rate:.2} million rows a second; a step takes {:.3} ms, p99.9 {:.1}, longest {:.1}",
-            ms(0.5),
-            ms(0.999),
-            ms(1.0)
-        );
-        Ok(())
-    }
-}
-
-/// A pserver process, which is killed when this is dropped.
-struct Server {
-    process: Child,
-    address: String,
-}
-
-impl Server {
-    fn start(address: &str, folder: &Path) -> Result<Self> {
-        let mut command = Command::new(env::current_exe()?);
-        let process =
-            command.args(["serve", address]).arg(folder).stdout(Stdio::piped()).spawn()?;
-        let mut server = Self { process, address: String::new() };
-        let mut lines = BufReader::new(server.process.stdout.take().ok_or("no pipe")?).lines();
-        server.address = lines.next().ok_or("the pserver did not start")??;
-        Ok(server)
-    }
-
-    fn memory(&self, field: &str) -> Result<u64> {
-        Ok(self.statistic("status", field)? << 10)
-    }
-
-    /// The number that follows `field` in one of the process's files under `/proc`.
-    fn statistic(&self, file: &str, field: &str) -> Result<u64> {
-        let text = fs::read_to_string(format!("/proc/{}/{file}", self.process.id()))?;
-        let line = text.lines().find_map(|line| line.strip_prefix(field)).ok_or(field)?;
-        Ok(line.trim_end_matches("kB").trim().parse()?)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.process.kill().and_then(|()| self.process.wait());
-    }
 }
 
 /// The shard's row files, oldest first.
