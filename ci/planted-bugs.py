@@ -135,7 +135,7 @@ BUGS = {
         Edit("store/order.rs", "self.removals != removals || ", "")
     ],
     "a replaced initializer that a load forgets": [
-        Edit("checkpoint/load.rs", "sparse.initializer = initializer;", "")
+        Edit("store/mod.rs", "sparse.initializer = initializer.clone();", "")
     ],
     "a pull ahead that misses other ranks' changes": [
         Edit("store/changes.rs", "pushes.iter().filter_map(", "pushes.iter().take(1).filter_map(")
@@ -282,7 +282,7 @@ BUGS = {
     "an upload that displaces a complete version before all shards have it": [
         Edit(
             "upload/writer.rs",
-            "let mut kept = uploaded.complete(*position);",
+            "let mut kept = uploaded.complete(position);",
             "let mut kept = Vec::from_iter(versions.keys().rev().take(1).copied());",
         )
     ],
@@ -310,6 +310,42 @@ BUGS = {
     "a checkpoint that builds on a damaged row file": [
         Edit("storage/writing.rs", "&& can_go_back {", "&& can_go_back && false {"),
         Edit("shard/saving.rs", "if self.copies.report.must_rewrite_rows {", "if false {"),
+    ],
+    "a move that deletes the earlier generation before all shards have moved": [
+        Edit(
+            "shard/resharding.rs",
+            "if Some(identity.name()) == request.target {",
+            "if Some(identity.name()) == request.target { self.delete_earlier_generations();",
+        )
+    ],
+    "a move that leaves the ranks' states behind": [
+        Edit("storage/resharding/assembly.rs", "self.take_states(&header)?;", "")
+    ],
+    "a move that keeps outdated copies of rows": [
+        Edit(
+            "storage/resharding/assembly.rs",
+            "header.row_files.iter().rev()",
+            "header.row_files.iter()",
+        )
+    ],
+    "a move that forgets replaced initializers": [
+        Edit("storage/resharding/assembly.rs", "&header.initializers", "&Default::default()")
+    ],
+    "a move from an older version than the newest": [
+        Edit("client/session/planning.rs", "sources.last().copied()", "sources.first().copied()")
+    ],
+    "a move that tries only one copy of a damaged file": [
+        Edit(
+            "storage/resharding/sources.rs",
+            "*self.failures.entry(origin).or_default() += 1;",
+            "*self.failures.entry(origin).or_default() += 99;",
+        )
+    ],
+    "an upload of the earlier generation that counts for the new one": [
+        Edit("shard/uploads.rs", "if self.uploads.generation == Some(generation) {", "if true {")
+    ],
+    "a store that drops the earlier generation before the new one is complete": [
+        Edit("upload/writer.rs", "(kept.len() == KEPT_VERSIONS || is_finished)", "true")
     ],
     "a list that comes before its version": [
         Edit(
