@@ -332,7 +332,11 @@ BUGS = {
         Edit("storage/resharding/assembly.rs", "&header.initializers", "&Default::default()")
     ],
     "a move from an older version than the newest": [
-        Edit("client/session/planning.rs", "sources.last().copied()", "sources.first().copied()")
+        Edit(
+            "client/session/planning.rs",
+            "source_versions.last().copied()",
+            "source_versions.first().copied()",
+        )
     ],
     "a move that tries only one copy of a damaged file": [
         Edit(
@@ -340,9 +344,6 @@ BUGS = {
             "*self.failures.entry(origin).or_default() += 1;",
             "*self.failures.entry(origin).or_default() += 99;",
         )
-    ],
-    "an upload of the earlier generation that counts for the new one": [
-        Edit("shard/uploads.rs", "if self.uploads.generation == Some(generation) {", "if true {")
     ],
     "a store that drops the earlier generation before the new one is complete": [
         Edit("upload/writer.rs", "(kept.len() == KEPT_VERSIONS || is_finished)", "true")

@@ -487,9 +487,10 @@ pub struct Survey {
     /// The shard answers only once some rank is connected to it, or worker 0 has said goodbye.
     #[prost(bool, tag = "2")]
     pub awaits_rank: bool,
-    /// With SCOPE_STORE, the shard fails if a live job is using the store.
-    #[prost(bool, tag = "3")]
-    pub checks_lease: bool,
+    /// The newest generation that some shard has in memory. With SCOPE_STORE, the shard fails if a live
+    /// job is using a later generation in the store.
+    #[prost(fixed64, optional, tag = "3")]
+    pub loaded_generation: ::core::option::Option<u64>,
 }
 /// Body: an Inventory, which is empty if a rank is connected.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -515,6 +516,11 @@ pub struct Inventory {
     /// Folders that were passed over because another pserver is using them.
     #[prost(string, repeated, tag = "2")]
     pub locked_folders: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    #[prost(string, tag = "3")]
+    pub own_folder: ::prost::alloc::string::String,
+    /// A sentence on each folder that has checkpoints, of which no header can be read.
+    #[prost(string, repeated, tag = "4")]
+    pub unreadable_folders: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// A folder with checkpoints of one shard.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

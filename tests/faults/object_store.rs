@@ -148,6 +148,24 @@ fn a_job_that_loses_every_folder_moves_to_other_pservers_and_the_store_forgets_t
 }
 
 #[test]
+fn a_job_moves_from_the_store_if_that_is_ahead_of_its_folders() {
+    let Some(minio) = Minio::start() else { return };
+    let mut job = stored_job(&minio);
+    let (output, outdated) = (job.output(""), job.data().with_file_name("outdated"));
+    job.start_all();
+    upload_through(&mut job, 0, 100);
+    job.kill_remaining();
+    fs::rename(&output, &outdated).unwrap();
+    job.start_all();
+    upload_through(&mut job, 100, 300);
+    lose_everything(&mut job);
+    fs::rename(&outdated, &output).unwrap();
+    job.shards = 3;
+    job.start_all();
+    assert_eq!(job.wait_for_step(0), 301);
+}
+
+#[test]
 fn training_goes_on_while_the_store_is_down_and_the_job_ends_only_once_it_is_back() {
     let Some(mut minio) = Minio::start() else { return };
     let mut job = stored_job(&minio);

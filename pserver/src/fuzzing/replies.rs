@@ -286,7 +286,7 @@ impl FuzzedShards<'_> {
                     place: input.number(0) as i32,
                 };
                 let shards = (0..input.byte() % 4).map(|_| stored(input)).collect();
-                self.inventory = Inventory { shards, locked_folders: Vec::new() }.encode_to_vec();
+                self.inventory = Inventory { shards, ..Inventory::default() }.encode_to_vec();
                 let surveyed = Surveyed {
                     responder: input.number(shard as u64),
                     loaded: name(input),

@@ -255,7 +255,7 @@ impl FuzzedTrainers<'_> {
             }
             13 if input.flag() => {
                 let (scope, awaits_rank) = (input.number(1) as i32, input.flag());
-                (Request::Survey(Survey { scope, awaits_rank, checks_lease: false }), 0)
+                (Request::Survey(Survey { scope, awaits_rank, loaded_generation: None }), 0)
             }
             14 if input.flag() => {
                 let (request, plan) = reshard(input);

@@ -118,6 +118,12 @@ pub fn shard_folders(save_dir: &Path) -> impl Iterator<Item = String> {
     names_in(save_dir).filter(|name| name.starts_with(PREFIX))
 }
 
+/// Whether the folder is named as a pserver names one, with a port at the end.
+pub fn has_address_as_name(folder: &Path) -> bool {
+    let name = folder.file_name().and_then(|name| name.to_str()?.strip_prefix(PREFIX));
+    name.and_then(|name| name.rsplit_once('-')).is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+}
+
 /// The names of the folders that have a marker, and no longer exist.
 fn lost_folders(save_dir: &Path) -> impl Iterator<Item = String> {
     let marked =

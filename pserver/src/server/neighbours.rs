@@ -42,10 +42,14 @@ impl OtherFolders for Neighbours {
         FolderLock::is_held(&Directory::lock_path(folder))
     }
 
-    fn remove_with(&self, folder: &Path, empty: &dyn Fn() -> bool) {
+    fn lock_and_remove(&self, folder: &Path, delete_files: &dyn Fn() -> bool) {
+        // A folder with any other name is somebody's backup.
+        if !folders::has_address_as_name(folder) {
+            return;
+        }
         let lock_path = Directory::lock_path(folder);
         let Ok(lock) = FolderLock::take(&lock_path, Duration::ZERO) else { return };
-        if empty() {
+        if delete_files() {
             // What cannot be removed holds no checkpoint any more, and so does no harm.
             let _ = fs::remove_file(lock_path);
             drop(lock);

@@ -142,7 +142,7 @@ impl Shard {
             let (identity, version) = (store.identity.clone(), store.version());
             return Ok(KnownJob::Some { identity, version, source: None });
         }
-        if self.must_open(generation) {
+        if self.begin_opening_generation(generation) {
             return Ok(KnownJob::NotYet);
         }
         let holder = match place {

@@ -21,8 +21,8 @@ pub struct GenerationState {
     pub open: Option<Generation>,
     /// The connection that has asked for the build that is under way.
     pub requester: Option<ConnectionId>,
-    /// The generations before this one have been deleted.
-    oldest_kept: Generation,
+    /// The generations before this one have been deleted. `None` until that has been done once.
+    oldest_kept: Option<Generation>,
 }
 
 impl Shard {
@@ -129,8 +129,8 @@ impl Shard {
         self.become_vacant();
     }
 
-    /// Has a vacant shard read the folder of `generation`, unless it has. Says whether it must wait for that.
-    pub(super) fn must_open(&mut self, generation: Generation) -> bool {
+    /// Has a vacant shard read the folder of `generation`, unless it has. Says whether a read has begun.
+    pub(super) fn begin_opening_generation(&mut self, generation: Generation) -> bool {
         let must_open = self.generations.open != Some(generation);
         if must_open {
             self.leave_generation();
@@ -153,7 +153,7 @@ impl Shard {
     pub(super) fn delete_earlier_generations(&mut self) {
         let identity = &self.state.expect_loaded().store.identity;
         let (run, generation) = (identity.run, identity.generation);
-        if std::mem::replace(&mut self.generations.oldest_kept, generation) < generation {
+        if self.generations.oldest_kept.replace(generation) < Some(generation) {
             self.actions.push_back(ShardAction::Hold(HeldTask::DeleteBefore { run, generation }));
         }
     }

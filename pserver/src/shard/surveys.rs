@@ -7,8 +7,12 @@ use prost::Message as _;
 
 use super::inbox::Inbox;
 use super::{Dispatch, DispatchResult, Shard, ShardAction};
+use crate::generation::Generation;
 use crate::storage::{DiskTask, Findings, HeldTask};
 use crate::wire::{Describe, Described, Reply, Scope, Survey, Surveyed};
+
+/// A search of the object store that is given this as the loaded generation checks no lease.
+const ANY_GENERATION: Option<Generation> = Some(Generation(u64::MAX));
 
 /// How far the search for one connection's request has come. One search serves all the requests
 /// that were queued when it began.
@@ -37,7 +41,7 @@ impl Shard {
         let job = match self.state.identity() {
             Some(identity) => Some(identity.job.encode()),
             None => {
-                let Some(findings) = self.findings(id, describe.scope(), false) else {
+                let Some(findings) = self.findings(id, describe.scope(), ANY_GENERATION) else {
                     return Ok(Dispatch::Deferred);
                 };
                 // A request that goes on waiting must not search again and again.
@@ -59,7 +63,8 @@ impl Shard {
         }
         // A running job stays where it is, so its checkpoints are of no interest.
         let scope = if has_ranks { Scope::Memory } else { survey.scope() };
-        let Some(findings) = self.findings(id, scope, survey.checks_lease) else {
+        let loaded = survey.loaded_generation.map(Generation);
+        let Some(findings) = self.findings(id, scope, loaded) else {
             return Ok(Dispatch::Deferred);
         };
         let surveyed = Surveyed {
@@ -89,7 +94,7 @@ impl Shard {
         &mut self,
         id: ConnectionId,
         scope: Scope,
-        checks_lease: bool,
+        loaded: Option<Generation>,
     ) -> Option<Arc<Findings>> {
         if scope == Scope::Memory || (scope == Scope::Store && !self.has_object_store()) {
             return Some(Arc::default());
@@ -105,7 +110,7 @@ impl Shard {
                 }
             }
             self.actions.push_back(match scope {
-                Scope::Store => ShardAction::Disk(DiskTask::SurveyStore { checks_lease }),
+                Scope::Store => ShardAction::Disk(DiskTask::SurveyStore { loaded }),
                 _ => ShardAction::Hold(HeldTask::Survey),
             });
         }

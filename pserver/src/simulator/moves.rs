@@ -14,7 +14,7 @@ use super::world::{Role, World};
 use crate::checkpoint::search;
 use crate::generation::Generation;
 use crate::placement::Layout;
-use crate::storage::{DiskTask, FoundCheckpoints, OtherFolders};
+use crate::storage::{DiskTask, Findings, OtherFolders};
 use crate::wire::stored_shard::Place;
 
 /// What the simulator knows of a job's moves.
@@ -53,9 +53,9 @@ impl OtherFolders for OtherDisks {
         self.all.0.lock().unwrap().iter().any(|(disk, is_used)| *is_used && disk.path() == folder)
     }
 
-    fn remove_with(&self, folder: &Path, empty: &dyn Fn() -> bool) {
+    fn lock_and_remove(&self, folder: &Path, delete_files: &dyn Fn() -> bool) {
         if !self.is_in_use(folder) {
-            empty();
+            delete_files();
         }
     }
 }
@@ -65,9 +65,9 @@ fn whole_generations(disks: impl Iterator<Item = Disk>) -> BTreeMap<Generation, 
     let mut shards = BTreeMap::<_, BTreeSet<_>>::new();
     for disk in disks {
         for folder in search::in_shard_folder(Arc::new(disk.copy())).unwrap() {
-            let Some(found) = FoundCheckpoints::read(folder.clone(), Place::Own).unwrap() else {
-                continue;
-            };
+            let mut findings = Findings::default();
+            findings.add(folder.clone(), Place::Own).unwrap();
+            let Some(found) = findings.checkpoints.pop() else { continue };
             let position = found.identity.position;
             for version in found.versions.into_iter().filter(|&it| loads(folder.files.clone(), it))
             {

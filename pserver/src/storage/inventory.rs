@@ -7,6 +7,7 @@ use std::sync::Arc;
 use outrigger_disk::Files;
 
 use crate::Error;
+use crate::checkpoint::format::CheckpointHeader;
 use crate::checkpoint::names;
 use crate::checkpoint::redundant::RedundantFolder;
 use crate::checkpoint::search::{self, FoundFolder};
@@ -20,9 +21,9 @@ pub trait OtherFolders: Send + Sync {
     fn list(&self) -> Vec<Arc<dyn Files>>;
     /// Whether a pserver is using this folder.
     fn is_in_use(&self, folder: &Path) -> bool;
-    /// Keeps pservers out of the folder, and calls `empty`. Removes the folder if that says that it
-    /// has deleted the files. Does nothing to a folder that is in use.
-    fn remove_with(&self, folder: &Path, empty: &dyn Fn() -> bool);
+    /// Locks the folder, calls `delete_files`, and removes the folder if that call returns `true`.
+    /// Does nothing to a folder that is in use.
+    fn lock_and_remove(&self, folder: &Path, delete_files: &dyn Fn() -> bool);
 }
 
 /// A shard's own folder, and the other folders that it can read.
@@ -46,28 +47,58 @@ pub struct Findings {
     /// The folders in the shard's own folder come first.
     pub checkpoints: Vec<FoundCheckpoints>,
     /// The folders that were passed over because another pserver is using them.
-    pub locked_folders: Vec<String>,
+    locked_folders: Vec<String>,
+    own_folder: String,
+    /// A sentence on each folder that has checkpoints, of which no header can be read.
+    unreadable_folders: Vec<String>,
 }
 
 impl FoundCheckpoints {
-    /// `None` if no header is intact.
-    pub fn read(found: FoundFolder, place: Place) -> Result<Option<Self>, Error> {
-        let folder = Arc::new(RedundantFolder::new(found.files));
-        let header = folder.newest_header(&mut Vec::new())?;
-        let Some(header) = header.filter(|it| it.identity.generation == found.generation) else {
-            return Ok(None);
-        };
-        let versions = Vec::from_iter(folder.versions()?);
-        Ok(Some(Self { identity: header.identity, versions, folder, place }))
-    }
-
     /// The name by which other shards ask for the folder's files.
     pub fn folder_name(&self) -> String {
-        one_line(&self.folder.path().display().to_string())
+        name_of(&*self.folder)
     }
 }
 
 impl Findings {
+    /// What one shard's folder holds, in all generations and in its copies of other shards.
+    pub fn in_shard_folder(folder: Arc<dyn Files>, is_own: bool) -> Self {
+        let mut findings = Self::default();
+        let listed = search::in_shard_folder(folder.clone());
+        let listed = listed.map_err(Error::disk("list", folder.path()));
+        for found in listed.inspect_err(|error| findings.note_unreadable(error)).unwrap_or_default()
+        {
+            let place = match (is_own, found.is_copy) {
+                (true, false) => Place::Own,
+                (true, true) => Place::Held,
+                (false, _) => Place::Left,
+            };
+            if let Err(error) = findings.add(found, place) {
+                findings.note_unreadable(&error);
+            }
+        }
+        findings
+    }
+
+    /// Reads the newest intact header in a folder of checkpoints.
+    pub fn add(&mut self, found: FoundFolder, place: Place) -> Result<(), Error> {
+        let (folder, mut damages) = (Arc::new(RedundantFolder::new(found.files)), Vec::new());
+        match folder.newest_header(&mut damages)? {
+            Some(CheckpointHeader { identity, .. }) if identity.generation == found.generation => {
+                let versions = Vec::from_iter(folder.versions()?);
+                self.checkpoints.push(FoundCheckpoints { identity, versions, folder, place });
+            }
+            // A shard tries to restore its first generation, and reports the damage if it cannot.
+            _ if found.generation == Generation::FIRST && place != Place::Left => {}
+            _ => self.note_unreadable(&Error::no_intact_checkpoint(folder.path(), &damages)),
+        }
+        Ok(())
+    }
+
+    fn note_unreadable(&mut self, error: &Error) {
+        self.unreadable_folders.push(one_line(&error.to_string()));
+    }
+
     pub fn to_wire(&self) -> Inventory {
         let to_wire = |found: &FoundCheckpoints| StoredShard {
             name: Some(found.identity.name()),
@@ -75,8 +106,12 @@ impl Findings {
             folder: found.folder_name(),
             place: found.place.into(),
         };
-        let shards = self.checkpoints.iter().map(to_wire).collect();
-        Inventory { shards, locked_folders: self.locked_folders.clone() }
+        Inventory {
+            shards: self.checkpoints.iter().map(to_wire).collect(),
+            locked_folders: self.locked_folders.clone(),
+            own_folder: self.own_folder.clone(),
+            unreadable_folders: self.unreadable_folders.clone(),
+        }
     }
 }
 
@@ -89,13 +124,16 @@ impl VisibleFolders {
     /// The checkpoints in the shard's own folder, and in the folders that no pserver is using. The
     /// others may be those of another live job, or else their own pservers report them.
     pub fn survey(&self) -> Findings {
-        let mut findings = Findings { checkpoints: self.in_own_folder(), ..Findings::default() };
+        let mut findings = Findings::in_shard_folder(self.own.clone(), true);
+        findings.own_folder = name_of(&*self.own);
         let Some(others) = &self.others else { return findings };
         for folder in others.list() {
             if others.is_in_use(folder.path()) {
-                findings.locked_folders.push(one_line(&folder.path().display().to_string()));
+                findings.locked_folders.push(name_of(&*folder));
             } else {
-                findings.checkpoints.extend(checkpoints_in(folder, |_| Place::Left));
+                let left = Findings::in_shard_folder(folder, false);
+                findings.checkpoints.extend(left.checkpoints);
+                findings.unreadable_folders.extend(left.unreadable_folders);
             }
         }
         findings
@@ -104,18 +142,13 @@ impl VisibleFolders {
     /// The checkpoints in all folders, also in those that other pservers are using.
     pub fn all_checkpoints(&self) -> Vec<FoundCheckpoints> {
         let others = self.others.iter().flat_map(|others| others.list());
-        let mut all = self.in_own_folder();
-        all.extend(others.flat_map(|folder| checkpoints_in(folder, |_| Place::Left)));
+        let mut all = Findings::in_shard_folder(self.own.clone(), true).checkpoints;
+        all.extend(others.flat_map(|folder| Findings::in_shard_folder(folder, false).checkpoints));
         all
     }
 
-    fn in_own_folder(&self) -> Vec<FoundCheckpoints> {
-        let place_of = |found: &FoundFolder| if found.is_copy { Place::Held } else { Place::Own };
-        checkpoints_in(self.own.clone(), place_of)
-    }
-
-    /// Deletes the generations before `present` from the shard's own folder. Also deletes each unused
-    /// folder that holds nothing but such generations of `run`.
+    /// Deletes the obsolete generations from the shard's own folder: those before `present`, and those of
+    /// abandoned moves that got no checkpoint there. Also deletes each unused folder that holds nothing else.
     pub fn delete_before(&self, run: u64, present: Generation) {
         let delete_from = |folder: &Arc<dyn Files>| match delete_generations(folder, present) {
             Ok(()) => true,
@@ -127,41 +160,45 @@ impl VisibleFolders {
         delete_from(&self.own);
         let Some(others) = &self.others else { return };
         for folder in others.list() {
-            let is_obsolete = || {
-                let found = checkpoints_in(folder.clone(), |_| Place::Left);
-                let is_earlier = |it: &FoundCheckpoints| {
-                    it.identity.run == run && it.identity.generation < present
-                };
-                !found.is_empty() && found.iter().all(is_earlier)
-            };
+            let is_obsolete = || is_obsolete(&folder, run, present);
             // The first test keeps this from locking a folder that its pserver is about to take.
             if !others.is_in_use(folder.path()) && is_obsolete() {
-                others.remove_with(folder.path(), &|| is_obsolete() && delete_from(&folder));
+                others.lock_and_remove(folder.path(), &|| {
+                    tracing::info!("deleting {:?}, from which the job has moved", folder.path());
+                    is_obsolete() && delete_from(&folder)
+                });
             }
         }
     }
 }
 
-/// A folder that cannot be read counts as empty. If the job needs it, the trainer names its shard as missing.
-fn checkpoints_in(
-    shard_folder: Arc<dyn Files>,
-    place_of: impl Fn(&FoundFolder) -> Place,
-) -> Vec<FoundCheckpoints> {
-    let found = search::in_shard_folder(shard_folder).into_iter().flatten();
-    let read = |found: FoundFolder| {
-        let place = place_of(&found);
-        FoundCheckpoints::read(found, place).inspect_err(|error| tracing::warn!("{error}")).ok()?
-    };
-    found.filter_map(read).collect()
+fn name_of(folder: &dyn Files) -> String {
+    one_line(&folder.path().display().to_string())
+}
+
+/// Whether a folder that a pserver has left holds only earlier generations of `run`, or only the
+/// beginning of a move.
+fn is_obsolete(folder: &Arc<dyn Files>, run: u64, present: Generation) -> bool {
+    let Findings { checkpoints, unreadable_folders, .. } =
+        Findings::in_shard_folder(folder.clone(), false);
+    if checkpoints.is_empty() {
+        let has_begun_move = folder.list().is_ok_and(|it| Generation::all_in(&it).len() > 1);
+        return has_begun_move && unreadable_folders.is_empty();
+    }
+    checkpoints.iter().all(|it| it.identity.run == run && it.identity.generation < present)
 }
 
 fn delete_generations(root: &Arc<dyn Files>, present: Generation) -> Result<(), Error> {
     let listing = root.list().map_err(Error::disk("list", root.path()))?;
-    for generation in Generation::all_in(&listing).into_iter().filter(|&it| it < present) {
-        delete_checkpoints(&*generation.folder_in(root))?;
-        if let Some(name) = generation.folder_name() {
-            // This fails if someone has put files of their own there, and those stay.
-            let _ = root.remove(&name);
+    for generation in Generation::all_in(&listing) {
+        let folder = generation.folder_in(root);
+        let is_empty = || search::in_shard_folder(folder.clone()).is_ok_and(|it| it.is_empty());
+        if generation < present || (generation > present && is_empty()) {
+            delete_checkpoints(&*folder)?;
+            if let Some(name) = generation.folder_name() {
+                // This fails if someone has put files of their own there, and those stay.
+                let _ = root.remove(&name);
+            }
         }
     }
     Ok(())

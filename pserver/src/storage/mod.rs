@@ -41,7 +41,7 @@ use catalog::Catalog;
 pub use held::{CopyOwner, HeldCopies, HeldDone, HeldTask};
 use holder_link::{HolderClient, TaskError};
 use incoming::IncomingFile;
-pub use inventory::{Findings, FoundCheckpoints, OtherFolders, VisibleFolders};
+pub use inventory::{Findings, OtherFolders, VisibleFolders};
 pub use object_store::StoreLink;
 pub use resharding::{RemoteFolder, ReshardFailure, ReshardTask};
 use scrub::Scrub;
@@ -177,8 +177,8 @@ impl CheckpointFolder {
         Ok(match task {
             DiskTask::Open => self.open_newest(allocator)?,
             DiskTask::OpenGeneration(generation) => self.open_generation(generation, allocator)?,
-            DiskTask::SurveyStore { checks_lease } => {
-                DiskDone::SurveyedStore(self.store_link().store.survey(checks_lease)?)
+            DiskTask::SurveyStore { loaded } => {
+                DiskDone::SurveyedStore(self.store_link().store.survey(loaded)?)
             }
             DiskTask::Reshard(task) => self.reshard(&task, allocator).await?,
             DiskTask::Load(version) => self.load(version, allocator)?,

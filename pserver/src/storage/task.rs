@@ -20,7 +20,7 @@ pub enum DiskTask {
     /// later tasks in this generation's folder.
     OpenGeneration(Generation),
     /// List the checkpoints in the object store. This changes nothing.
-    SurveyStore { checks_lease: bool },
+    SurveyStore { loaded: Option<Generation> },
     /// Build a shard of a new generation, and write its first checkpoint.
     Reshard(Box<ReshardTask>),
     /// Protect checkpoints by a second copy on this holder from now on, or else by parity.

@@ -14,7 +14,7 @@ use crate::checkpoint::names::{self, FileName};
 use crate::checkpoint::redundant::RedundantFolder;
 use crate::checkpoint::search;
 use crate::generation::Generation;
-use crate::storage::{Findings, FoundCheckpoints};
+use crate::storage::Findings;
 use crate::store::ShardIdentity;
 use crate::wire::stored_shard::Place;
 
@@ -50,16 +50,16 @@ impl ShardStore {
         JobPrefix::new(self.root.clone(), generation)
     }
 
-    /// The checkpoints of every shard and generation. With `checks_lease`, this fails if a live job
-    /// is using the newest generation.
-    pub fn survey(&self, checks_lease: bool) -> Result<Findings, Error> {
+    /// The checkpoints of every shard and generation. This fails if a live job is using the newest
+    /// generation, unless the asking job has `loaded` that one, and so may hold the leases itself.
+    pub fn survey(&self, loaded: Option<Generation>) -> Result<Findings, Error> {
         let root = Arc::new(ReadAheadFolder::new(self.root.clone(), self.policy.clone()));
         let mut findings = Findings::default();
         for found in search::in_store(root).map_err(Error::disk("use", self.url()))? {
-            findings.checkpoints.extend(FoundCheckpoints::read(found, Place::ObjectStore)?);
+            findings.add(found, Place::ObjectStore)?;
         }
         let newest = findings.checkpoints.iter().map(|found| found.identity.generation).max();
-        if let Some(generation) = newest.filter(|_| checks_lease) {
+        if let Some(generation) = newest.filter(|_| newest > loaded) {
             self.check_lease(generation, 0)?;
         }
         Ok(findings)

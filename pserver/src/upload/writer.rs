@@ -127,6 +127,15 @@ impl ShardWriter {
                 Err(other) => Err(io::Error::new(io::ErrorKind::InvalidInput, other)),
             }
         })?;
+        if identity.position.index == 0
+            && Generation::all_in(&self.store.root.list()?).last() > Some(&identity.generation)
+        {
+            tracing::warn!(
+                "{:?} has checkpoints from after this job's move to other pservers, so these pservers' folders may be \
+                 outdated; to resume from the store, stop the job and delete them",
+                self.store.root.path()
+            );
+        }
         let folder = prefix.shard_folder(identity.position.index);
         let free_before = self.store.notes().free_lease.clone();
         let free = lease::check_free(&*folder, Some(&self.location), free_before.as_ref(), policy)?;

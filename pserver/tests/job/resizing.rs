@@ -155,3 +155,63 @@ fn a_move_goes_back_to_the_version_before_one_that_is_damaged_everywhere() {
     flip_a_bit(cluster.files(0, "checkpoint").last().unwrap());
     assert_continues(cluster.client(0));
 }
+
+#[test]
+fn an_outdated_folder_does_not_stand_in_for_a_missing_shard() {
+    // Pserver 4 leaves the job at step 1, with its own shard and a copy of the other one.
+    let mut cluster = Cluster::start(5);
+    let all = cluster.addresses.clone();
+    let client_of = |cluster: &Cluster, pservers: &[usize]| {
+        let addresses = pservers.iter().map(|&it| all[it].clone()).collect();
+        Client::connect(&ClientOptions::new(addresses, 0), &cluster.options).unwrap()
+    };
+    for (pservers, keys) in [(&[0, 4][..], KEYS), (&[0, 1, 2, 3], KEYS + 1)] {
+        let mut client = client_of(&cluster, pservers);
+        client.join(&job()).unwrap();
+        step(&mut client, 0..keys);
+        drop(client);
+        cluster.resize(5);
+    }
+    let words =
+        ["the earlier shard 2 of 4", "back to step 1 instead, delete every folder \"generation-1-"];
+    assert_fails(client_of(&cluster, &[0, 1, 4]).join(&job()), Severity::Fatal, &words);
+    assert_continues(client_of(&cluster, &[0, 1, 2, 3]));
+}
+
+#[test]
+fn a_job_that_has_moved_does_not_start_from_zero_when_its_checkpoints_are_unreadable() {
+    let mut cluster = trained(2);
+    cluster.resize(1);
+    assert_continues(cluster.client(0));
+    cluster.stop(0);
+    for path in paths_in(&cluster.save_dir(0)) {
+        fs::write(path, "").unwrap();
+    }
+    cluster.restart(0);
+    let words = ["/generation-1-", "has no intact checkpoint left"];
+    assert_fails(cluster.client(0).join(&job()), Severity::Fatal, &words);
+}
+
+#[test]
+fn a_move_deletes_what_an_abandoned_one_has_left_but_no_backup() {
+    let mut cluster = trained(1);
+    cluster.stop(0);
+    let (folder, save_dir) = (cluster.folder(0), cluster.save_dir(0));
+    let backup = Path::new(&format!("{}.backup", folder.display())).to_owned();
+    fs::create_dir(&backup).unwrap();
+    for path in paths_in(&folder) {
+        fs::copy(&path, backup.join(Path::new(&path).file_name().unwrap())).unwrap();
+    }
+    let backed_up = paths_in(&backup);
+    let left = save_dir.join("shard-127.0.0.1-1");
+    let abandoned = [&folder, &left].map(|it| it.join("generation-1-ffffffff"));
+    for generation in &abandoned {
+        fs::create_dir_all(generation).unwrap();
+        fs::write(generation.join("000000000002-7.rows"), "the first rows").unwrap();
+    }
+    cluster.resize(2);
+    assert_continues(cluster.client(0));
+    cluster.stop(0);
+    assert!(!abandoned[0].exists() && !left.exists());
+    assert_eq!(paths_in(&backup), backed_up);
+}

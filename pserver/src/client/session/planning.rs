@@ -123,7 +123,7 @@ impl Situation<'_> {
         match self.find_run(loaded)? {
             Some(run) => run.decide(),
             None if self.can_widen() => Ok(Decision::Widen(Scope::Store)),
-            None => Ok(Decision::Stay(Generation::FIRST)),
+            None => self.check_all_readable().map(|()| Decision::Stay(Generation::FIRST)),
         }
     }
 
@@ -148,6 +148,16 @@ impl Situation<'_> {
                 return Err(Error::Invalid(format!(
                     "{other} and {name} are one and the same; check {PSERVERS}"
                 )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses to begin a new job beside checkpoints that cannot be read.
+    fn check_all_readable(&self) -> Result<(), Error> {
+        for ShardSurvey { name, inventory, .. } in self.shards {
+            if let Some(problem) = inventory.unreadable_folders.first() {
+                return Err(Error::Inconsistent(format!("{name}: {}", one_line(problem))));
             }
         }
         Ok(())
@@ -203,14 +213,18 @@ impl Situation<'_> {
 impl Run<'_> {
     fn decide(&self) -> Result<Decision, Error> {
         let situation = self.situation;
-        let sources = self.sources();
-        let best = sources.last().copied();
+        let mut source_versions = self.source_versions();
+        let later = source_versions.last().and_then(|&best| self.generation_ahead_of(best));
+        if later.is_some() {
+            source_versions.clear();
+        }
+        let best = source_versions.last().copied();
         let own_generation = self.present.iter().flatten().map(|name| name.generation).max();
-        let generation =
-            own_generation.or(best.map(|(_, source)| source)).unwrap_or(self.newest_generation());
+        let generation = later.or(own_generation).or(best.map(|(_, source)| source));
+        let generation = generation.unwrap_or(self.newest_generation());
         let fits = self.layout_of(generation) == Some(situation.layout)
             && situation.are_in_place(&self.present, generation);
-        // A folder that was left must not remain beside its shard's new one, and only a move deletes it.
+        // If a shard's checkpoints are in a folder that was left, the job moves, which deletes that folder.
         if fits && !self.of(generation).any(|folder| folder.place == Place::Left) {
             let version = self.complete_versions(generation).pop_last();
             let is_being_created = generation == Generation::FIRST && self.is_untrained();
@@ -222,8 +236,11 @@ impl Run<'_> {
         }
         let is_expected = situation.expected_run.is_none_or(|run| run == self.id);
         match best {
-            Some((version, _)) if is_expected => Ok(Decision::Move(self.plan(&sources, version))),
-            None if situation.can_widen() => Ok(Decision::Widen(Scope::Store)),
+            // The store may be ahead of the folders, and a move would in the end delete what it has.
+            _ if situation.can_widen() => Ok(Decision::Widen(Scope::Store)),
+            Some((version, _)) if is_expected => {
+                Ok(Decision::Move(self.plan(&source_versions, version)))
+            }
             _ if fits && situation.failed_moves.is_empty() => Ok(Decision::Stay(generation)),
             _ if is_expected => Err(self.cannot_move(generation)),
             _ => Err(Error::Inconsistent(format!(
@@ -273,7 +290,7 @@ impl Run<'_> {
     }
 
     /// The versions from which a move can begin, each with its generation.
-    fn sources(&self) -> BTreeSet<(u64, Generation)> {
+    fn source_versions(&self) -> BTreeSet<(u64, Generation)> {
         let mut sources = BTreeSet::new();
         for generation in BTreeSet::from_iter(self.folders.iter().map(|it| it.name.generation)) {
             // Version 0 follows from the job alone.
@@ -289,10 +306,34 @@ impl Run<'_> {
         sources
     }
 
+    /// A generation that lacks some shard, but has trained past the `best` source of a move. That source
+    /// is then an outdated folder, and a move from it would delete the job's real checkpoints.
+    fn generation_ahead_of(&self, (version, source): (u64, Generation)) -> Option<Generation> {
+        // A job may always go back to its last upload.
+        let mut uploaded = self.folders.iter().filter(|it| it.place == Place::ObjectStore);
+        if uploaded.any(|it| !self.complete_versions(it.name.generation).is_empty()) {
+            return None;
+        }
+        let ahead = self.folders.iter().filter(|folder| folder.versions.last() > Some(&version));
+        let is_later = |it: &Generation| *it != source && it.number() >= source.number();
+        let later = BTreeSet::from_iter(ahead.map(|it| it.name.generation).filter(is_later));
+        later.into_iter().rfind(|&it| self.has_trained(it) && self.complete_versions(it).is_empty())
+    }
+
+    /// Whether a generation has some version other than the one with which it began.
+    fn has_trained(&self, generation: Generation) -> bool {
+        self.of(generation).any(|Folder { name, versions, .. }| {
+            let begun_at =
+                |version| Generation::new(generation.number(), name.position.layout(), version);
+            versions.iter().any(|&version| begun_at(version) != generation)
+        })
+    }
+
     /// Continues the unfinished move from `version` if there is one, and otherwise begins a move.
-    fn plan(&self, sources: &BTreeSet<(u64, Generation)>, version: u64) -> Move {
+    fn plan(&self, source_versions: &BTreeSet<(u64, Generation)>, version: u64) -> Move {
         let (layout, newest) = (self.situation.layout, self.newest_generation());
-        let mut at_version = sources.iter().rev().filter(|it| it.0 == version).map(|it| it.1);
+        let mut at_version =
+            source_versions.iter().rev().filter(|it| it.0 == version).map(|it| it.1);
         let earlier = at_version.clone().find(|&source| source < newest);
         let (source, target) = match earlier.filter(|_| self.can_continue(newest, version)) {
             Some(source) => (source, newest),
@@ -345,10 +386,9 @@ impl Run<'_> {
                 "cannot move the job to {layout}: {damage}; restore that file"
             ));
         }
-        // An unfinished move lacks shards by its nature, so the generation before it says more.
+        // An unfinished move always lacks shards, so name one that the generation before it lacks.
         let is_unfinished = |&later: &Generation| {
-            let versions = self.shards_by_version(later);
-            versions.len() == 1 && self.folders.iter().any(|it| it.name.generation < later)
+            !self.has_trained(later) && self.folders.iter().any(|it| it.name.generation < later)
         };
         let earlier = self.names().map(|name| name.generation).filter(|&it| it <= generation);
         let generation = earlier.filter(|it| !is_unfinished(it)).max().unwrap_or(generation);
@@ -361,16 +401,21 @@ impl Run<'_> {
             earlier_layout.shards().saturating_sub(fullest.len() + 1),
         );
         let others = if others > 0 { format!(", or of {others} more") } else { String::new() };
-        let own_folders = BTreeSet::from_iter(self.folders.iter().map(|folder| folder.path));
+        let own_folders = BTreeSet::from_iter(shards.iter().map(|it| &it.inventory.own_folder));
         let mut locked = shards.iter().flat_map(|shard| &shard.inventory.locked_folders);
-        let in_use = match locked.find(|path| !own_folders.iter().any(|own| own.starts_with(*path)))
-        {
-            Some(path) => format!(" (a pserver is using {:?})", one_line(path)),
+        let in_use = match locked.find(|path| !own_folders.contains(path)) {
+            Some(path) => format!(" (if it is in {:?}, stop the pserver there)", one_line(path)),
+            None => String::new(),
+        };
+        let going_back = match self.source_versions().last().zip(generation.folder_name()) {
+            Some(((version, _), folder)) => {
+                format!("; to go back to step {version} instead, delete every folder {folder:?}")
+            }
             None => String::new(),
         };
         Error::Inconsistent(format!(
             "cannot move the job from {earlier_layout} to {layout}: the pservers have no checkpoint of the earlier \
-             {missing}{others}{in_use}; check {PSERVERS}, or bring that pserver or its folder back, or give the job's {CHECKPOINT_URL}"
+             {missing}{others}{in_use}; check {PSERVERS}, or bring that pserver or its folder back, or give the job's {CHECKPOINT_URL}{going_back}"
         ))
     }
 }

@@ -51,9 +51,10 @@ impl Session {
 
     /// Sends a Survey to every shard, or only to shard 0 if all would answer alike.
     pub(super) fn send_surveys(&mut self, scope: Scope, awaits_rank: bool) {
-        // Pservers that have the job in memory hold its leases themselves.
-        let checks_lease = self.surveys.shards.iter().all(|shard| shard.surveyed.loaded.is_none());
-        let survey = Request::Survey(Survey { scope: scope.into(), awaits_rank, checks_lease });
+        let loaded = self.surveys.shards.iter().filter_map(|shard| shard.surveyed.loaded);
+        let loaded_generation = loaded.map(|name| name.generation).max();
+        let survey =
+            Request::Survey(Survey { scope: scope.into(), awaits_rank, loaded_generation });
         let shards = if scope == Scope::Store || awaits_rank { 1 } else { self.peers.len() };
         for shard in 0..shards {
             self.request(shard, survey.clone().with_body(Vec::new()), ExpectedReply::Surveyed);
@@ -116,6 +117,7 @@ impl Session {
             let (first, answer) = (&mut self.surveys.shards[0], answers.swap_remove(0));
             first.surveyed = answer.surveyed;
             first.inventory.shards.extend(answer.inventory.shards);
+            first.inventory.unreadable_folders.extend(answer.inventory.unreadable_folders);
         } else {
             self.surveys.shards = answers;
         }

@@ -222,7 +222,7 @@ impl<'a> Sources<'a> {
     ) -> Result<T, SourceError> {
         if let SourceBytes::Remote(remote) = file.blocks.source_mut() {
             // The blocks' lengths and checksums take room too, and the last block is read whole.
-            let wanted = bytes + bytes / 256 + 2 * BLOCK_LEN;
+            let wanted = bytes.saturating_add(bytes / 256 + 2 * BLOCK_LEN);
             while remote.queued_bytes < wanted && remote.request.offset < remote.size {
                 if !self.receive_chunk(remote).await? {
                     return Err(
