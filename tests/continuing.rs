@@ -9,6 +9,9 @@ use tempfile::TempDir;
 use watched::{Ending, outrigger, run};
 
 const CTR: &str = include_str!("../examples/ctr.toml");
+const DCN: &str = include_str!("../examples/dcn.toml");
+const DEEPFM: &str = include_str!("../examples/deepfm.toml");
+const DLRM: &str = include_str!("../examples/dlrm.toml");
 const DSSM: &str = include_str!("../examples/dssm.toml");
 const RAND: &str = "--load_missing_parameter_strategy rand";
 /// The two things that a job can start from: an earlier job's checkpoints, or its weights alone.
@@ -72,10 +75,9 @@ fn edited(model: &str, from: &str, to: &str) -> String {
     model.replace(from, to)
 }
 
-#[test]
-fn new_and_moved_columns_change_no_score_until_they_are_trained() {
-    let days = Days::new(CTR, &monday());
-    let tuesday = table("site,item,price,flat,age,user,label", |row| {
+/// Monday's columns in another order, with two new ones, and with values in the one that was constant.
+fn tuesday() -> String {
+    table("site,item,price,flat,age,user,label", |row| {
         format!(
             "s{},i{},{}.25,{},{}.5,u{},{}",
             row % 3,
@@ -86,12 +88,51 @@ fn new_and_moved_columns_change_no_score_until_they_are_trained() {
             row % 20,
             row % 2
         )
-    });
+    })
+}
+
+#[test]
+fn new_and_moved_columns_change_no_score_until_they_are_trained() {
+    // With the bottom network last, the new field's pairs come between the old pairs.
+    let bottom_last = edited(DLRM, r#"["bottom2", "embedding"]"#, r#"["embedding", "bottom2"]"#);
+    for model in [CTR, DEEPFM, DLRM, &bottom_last] {
+        let days = Days::new(model, &monday());
+        for start in INIT_MODEL_PATHS {
+            let flags = format!("--init_model_path {start} --num_passes 0");
+            days.train("tuesday", model, &tuesday(), &flags).json();
+            days.assert_undisturbed("tuesday");
+        }
+    }
+}
+
+#[test]
+fn a_cross_network_continues_only_with_as_many_columns() {
+    let days = Days::new(DCN, &monday());
     for start in INIT_MODEL_PATHS {
-        days.train("tuesday", CTR, &tuesday, &format!("--init_model_path {start} --num_passes 0"))
-            .json();
+        let flags = format!("--init_model_path {start} --num_passes 0");
+        days.train("tuesday", DCN, &tuesday(), &flags)
+            .assert_failed(2, r#"cross layer "cross1" is 18 wide and cannot become 27 wide"#);
+        days.train("tuesday", DCN, &tuesday(), &format!("{flags} --ignore site,price")).json();
         days.assert_undisturbed("tuesday");
     }
+    let flags = format!("--init_model_path monday --num_passes 0 {RAND}");
+    let other_base = edited(DCN, r#"base = "features""#, "");
+    days.train("tuesday", &other_base, &monday(), &flags)
+        .assert_failed(2, r#"layer "cross2" is wired otherwise"#);
+    let renamed = ["cross1", "cross2", "score"]
+        .iter()
+        .fold(DCN.to_owned(), |model, name| edited(&model, name, &format!("new_{name}")));
+    days.train("tuesday", &renamed, &tuesday(), &flags).json();
+}
+
+#[test]
+fn a_factorization_machine_takes_no_new_vector_that_would_change_its_sum() {
+    let days = Days::new(DEEPFM, &monday());
+    let extra = "name = 'extra'\nkind = 'dense'\ninput = 'numbers'\nwidth = 8\n\n[[layer]]\nname = \"pairs\"";
+    let model = edited(DEEPFM, r#"name = "pairs""#, extra);
+    let model = edited(&model, r#"["embedding"]"#, r#"["embedding", "extra"]"#);
+    days.train("tuesday", &model, &monday(), &format!("--init_model_path monday {RAND}"))
+        .assert_failed(2, r#"layer "pairs" would gain a vector"#);
 }
 
 #[test]
@@ -101,14 +142,16 @@ fn the_first_column_of_its_kind_joins_and_is_learnt() {
     let both = |label: fn(u32) -> u32| {
         table("user,age,label", |row| format!("u{},{}.5,{}", row % 2, row / 2 % 2, label(row)))
     };
-    for (monday, tuesday) in [(numbers, both(|row| row % 2)), (categories, both(|row| row / 2 % 2))]
+    let (by_user, by_age) = (both(|row| row % 2), both(|row| row / 2 % 2));
+    for (model, monday, tuesday) in
+        [(CTR, &numbers, &by_user), (CTR, &categories, &by_age), (DEEPFM, &numbers, &by_user)]
     {
-        let days = Days::new(CTR, &monday);
+        let days = Days::new(model, monday);
         for start in INIT_MODEL_PATHS {
             days.train(
                 "tuesday",
-                CTR,
-                &tuesday,
+                model,
+                tuesday,
                 &format!("--init_model_path {start} --num_passes 0"),
             )
             .json();
@@ -116,8 +159,8 @@ fn the_first_column_of_its_kind_joins_and_is_learnt() {
             let report = days
                 .train(
                     "tuesday",
-                    CTR,
-                    &tuesday,
+                    model,
+                    tuesday,
                     &format!("--init_model_path {start} --num_passes 8"),
                 )
                 .json();

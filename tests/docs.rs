@@ -59,7 +59,7 @@ fn the_model_file_reference_has_every_kind_and_key_and_no_other() {
         assert_eq!(known, kinds.keys().cloned().collect());
         for (kind, mut keys) in kinds {
             keys.extend(common.map(String::from));
-            if ["dense", "embedding", "sequence_conv", "conv"].contains(&kind.as_str()) {
+            if ["dense", "embedding", "sequence_conv", "conv", "cross"].contains(&kind.as_str()) {
                 keys.extend(weights.clone());
             }
             assert_eq!(

@@ -1,4 +1,4 @@
-//! Layers that combine the outputs of several nodes: concatenation and weighted sum.
+//! Layers that combine the outputs of several nodes: concatenation, weighted sum and product.
 
 use super::matrix::add_scaled;
 use super::{BackwardContext, Layer, LayerContext};
@@ -55,6 +55,30 @@ impl Layer for WeightedSum<'_> {
     fn backward(&mut self, _: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
         for &(node, factor) in self.0 {
             add_scaled(back.node_gradients[node].values(), factor, back.gradient);
+        }
+    }
+}
+
+/// Multiplies two nodes of the same shape, value by value.
+pub(super) struct Product(pub [usize; 2]);
+
+impl Layer for Product {
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
+        let [left, right] = self.0.map(|node| ctx.node_outputs[node].iter());
+        for (product, (left, right)) in output.iter_mut().zip(left.zip(right)) {
+            *product = left * right;
+        }
+    }
+
+    fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
+        let [left, right] = self.0;
+        for (node, other) in [(left, right), (right, left)] {
+            let factors = back.gradient.iter().zip(ctx.node_outputs[other].iter());
+            for (sum, (gradient, other)) in
+                back.node_gradients[node].values().iter_mut().zip(factors)
+            {
+                *sum += gradient * other;
+            }
         }
     }
 }

@@ -208,7 +208,7 @@ fn runs_of_terms(depth: usize) -> impl Iterator<Item = Range<usize>> {
 
 /// A dot product as 16 interleaved sums, however many of them fit a vector.
 #[inline(always)]
-fn dot_in_lanes(left: &[f32], right: &[f32]) -> f32 {
+pub(super) fn dot_in_lanes(left: &[f32], right: &[f32]) -> f32 {
     let ((left, left_rest), (right, right_rest)) =
         (left.as_chunks::<16>(), right.as_chunks::<16>());
     let mut lanes = [0.0f32; 16];

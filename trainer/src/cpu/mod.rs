@@ -13,6 +13,7 @@ mod dense;
 mod dropout;
 mod embedding;
 mod inputs;
+mod interaction;
 mod lrn;
 mod matrix;
 mod max_pool;
@@ -260,6 +261,9 @@ fn new_layer(node: &Node) -> Box<dyn Layer + '_> {
         Op::Dropout(dropout) => Box::new(dropout),
         Op::Concat(ref inputs) => Box::new(combine::Concat(inputs)),
         Op::Sum(ref terms) => Box::new(combine::WeightedSum(terms)),
+        Op::Product(inputs) => Box::new(combine::Product(inputs)),
+        Op::FactorizationMachine(vectors) => Box::new(interaction::FactorizationMachine(vectors)),
+        Op::DotInteraction(vectors) => Box::new(interaction::DotInteraction(vectors)),
         Op::Normalize(input) => Box::new(similarity::Normalize(input)),
         Op::Dot(dot) => Box::new(dot),
         Op::AllPairs(dot) => Box::new(similarity::AllPairs(dot)),

@@ -36,6 +36,8 @@ pub(crate) struct NamedLayer {
     /// The layer's bias, or its table if the layer is an embedding. Layers that share weights have
     /// the same parameter.
     pub parameter: Option<usize>,
+    /// The node that applies the layer's weights. It differs from `node` in a cross layer.
+    pub weights_node: Option<usize>,
 }
 
 /// One operation of a [`Graph`], with the shape of its output.
@@ -88,6 +90,14 @@ pub(crate) enum Op {
     Concat(Vec<usize>),
     /// Adds up the inputs, each multiplied by its factor.
     Sum(Vec<(usize, f32)>),
+    /// Multiplies two inputs of the same shape, value by value.
+    Product([usize; 2]),
+    /// Adds up the dot products of all pairs of vectors: a factorization machine's second-order
+    /// term.
+    FactorizationMachine(Interaction),
+    /// Gives the dot product of each pair of vectors, in the order (1, 0), (2, 0), (2, 1), (3, 0)
+    /// and so on.
+    DotInteraction(Interaction),
     /// Scales each vector to length 1. A vector that is almost zero becomes zero.
     Normalize(usize),
     Dot(Dot),
@@ -188,6 +198,15 @@ pub(crate) struct Dot {
     pub scale: f32,
 }
 
+/// The vectors whose pairs are multiplied. For each sample, `input` has `count` vectors of `width`
+/// values side by side. Neither number is 0.
+#[derive(Clone, Copy)]
+pub(crate) struct Interaction {
+    pub input: usize,
+    pub count: usize,
+    pub width: usize,
+}
+
 /// The loss function that a graph's output feeds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Loss {
@@ -284,9 +303,12 @@ impl Op {
             | Self::Lrn(Lrn { input, .. })
             | Self::Activation(input, _)
             | Self::Dropout(Dropout { input, .. })
+            | Self::FactorizationMachine(Interaction { input, .. })
+            | Self::DotInteraction(Interaction { input, .. })
             | Self::Normalize(input) => vec![*input],
             Self::Concat(inputs) => inputs.clone(),
             Self::Sum(terms) => terms.iter().map(|term| term.0).collect(),
+            Self::Product(inputs) => inputs.into(),
             Self::Dot(dot) | Self::AllPairs(dot) => dot.inputs.into(),
         }
     }
@@ -307,6 +329,18 @@ impl Dot {
     /// Pairs each input with the other input, by which its gradient is multiplied.
     pub fn sides(&self) -> [(usize, usize); 2] {
         [(self.inputs[0], self.inputs[1]), (self.inputs[1], self.inputs[0])]
+    }
+}
+
+impl Interaction {
+    pub fn pairs(self) -> usize {
+        Self::pairs_among(self.count)
+    }
+
+    /// The number of pairs among `count` vectors. That is also the index of the pair (`count`, 0).
+    #[inline]
+    pub fn pairs_among(count: usize) -> usize {
+        count.saturating_mul(count.saturating_sub(1)) / 2
     }
 }
 

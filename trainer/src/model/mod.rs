@@ -15,8 +15,8 @@ mod wiring;
 pub(crate) use self::description::Description;
 pub(crate) use self::file::ModelFile;
 pub(crate) use self::graph::{
-    Conv, Dense, Dot, Dropout, Embedding, Form, Graph, Image, Loss, Lrn, MaxPool, Node, Op, Pool,
-    Windows,
+    Conv, Dense, Dot, Dropout, Embedding, Form, Graph, Image, Interaction, Loss, Lrn, MaxPool,
+    Node, Op, Pool, Windows,
 };
 pub(crate) use self::lookup::{BatchKeys, Fields, Lookup, runs};
 pub(crate) use self::parameter::{Parameter, ParameterRole};

@@ -162,6 +162,33 @@ fn layers_that_share_have_one_parameter() {
 }
 
 #[test]
+fn an_interaction_finds_the_fields_behind_layers_without_weights() {
+    let layers = r#"name = "a", kind = "embedding", input = "categories", width = 3
+        name = "b", kind = "embedding", input = "categories", width = 3, pooling = "max"
+        name = "both", kind = "sum", inputs = ["a", "b"]
+        name = "thin", kind = "dropout", input = "both", rate = 0.5
+        name = "all", kind = "concat", inputs = ["thin", "numbers", "a"]
+        name = "pairs", kind = "dot_interaction", inputs = ["all"]
+        name = "out", kind = "dense", input = "pairs", width = 1"#;
+    // Five vectors make ten pairs.
+    assert_eq!(shapes(&build_layers(layers, mixed(2)).unwrap())[2], ("out.weight", &[1, 10][..]));
+}
+
+#[test]
+fn the_click_models_fit_tables_of_every_kind() {
+    for text in [
+        include_str!("../../../examples/deepfm.toml"),
+        include_str!("../../../examples/dcn.toml"),
+        include_str!("../../../examples/dlrm.toml"),
+    ] {
+        for (numbers, fields, classes) in [(3, 2, 2), (3, 0, 2), (0, 1, 2), (1, 4, 5)] {
+            let graph = build(text, Layout { numbers, fields, ..mixed(classes) }).unwrap();
+            assert_eq!((graph.unread_numbers, graph.unread_fields), (0, 0));
+        }
+    }
+}
+
+#[test]
 fn a_wrong_shape_is_refused_by_the_layers_name() {
     let first = r#"name = "words", kind = "embedding", input = "categories", width = 4, pooling = "none"
         name = "wide", kind = "dense", input = "numbers", width = 5
@@ -192,6 +219,19 @@ fn a_wrong_shape_is_refused_by_the_layers_name() {
             r#"a weight of 5×5, but "wide" has a weight of 5×25"#,
         ),
         (r#""dense", input = "wide", width = 5, share = "later""#, "no earlier layer with weights"),
+        (r#""fm", inputs = ["words"]"#, r#"needs vectors, but "words" is a sequence"#),
+        (r#""fm", inputs = ["wide"]"#, r#""wide" is a single vector"#),
+        (r#""fm", inputs = []"#, "has no inputs"),
+        (
+            r#""dot_interaction", inputs = ["wide", "maps"]"#,
+            r#"the vectors of "wide", 5 wide, and of "maps", 18 wide"#,
+        ),
+        (r#""cross", input = "words""#, r#"needs a vector, but "words" is a sequence"#),
+        (r#""cross", input = "wide", projection = "words""#, "needs a vector"),
+        (
+            r#""cross", input = "wide", base = "numbers""#,
+            r#"crosses "wide", 5 wide, and "numbers", 25 wide"#,
+        ),
     ] {
         let layers = format!("{first}\nname = \"out\", kind = {keys}");
         let layout = Layout { fields: 1, ..picture(1, 5, 2) };

@@ -2,16 +2,16 @@
 //!
 //! Stored weights keep their meaning only if they read the same values as before, and if the loss
 //! reads them as before. A layer's input may grow, and a new layer may replace a removed one.
-//! Any other change is refused.
+//! Any other change is refused. So is growth of a cross layer, whose weight would need new rows.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
 use outrigger_pserver::{ColumnMap, ColumnSource};
 
-use super::{Dot, Fields, Graph, Op};
+use super::{Dot, Fields, Graph, Interaction, Op};
 use crate::data::Encoding;
-use crate::option_names::LOAD_MISSING_PARAMETER_STRATEGY;
+use crate::option_names::{IGNORE, LOAD_MISSING_PARAMETER_STRATEGY};
 
 /// A longer chain of layers without weights counts as changed, so that the stack stays bounded.
 const MAX_DEPTH: usize = 200;
@@ -75,8 +75,17 @@ impl InputGrowth {
             };
             let name = &new.parameters[parameter].table.name;
             match old.parameter(name) {
-                // The loader refuses this, and names both shapes.
                 Some(stored) if stored.shape != new.parameters[parameter].shape => {
+                    if is_cross(new, layer.node) && is_cross(old, old_layer.node) {
+                        let [was, is] = [stored, &new.parameters[parameter]].map(|bias| bias.len());
+                        return Err(format!(
+                            "its cross layer \"{}\" is {was} wide and cannot become {is} wide; name any new \
+                             columns in {IGNORE}, or rename the layers from there on to start them afresh, with \
+                             {LOAD_MISSING_PARAMETER_STRATEGY} rand",
+                            layer.name
+                        ));
+                    }
+                    // The loader refuses this, and names both shapes.
                     return Ok(Self::default());
                 }
                 Some(_) if comparison.align(old_layer.node, layer.node).is_some() => {}
@@ -91,12 +100,14 @@ impl InputGrowth {
                 }
                 None => continue,
             }
-            if let (Op::Dense(old_dense), Op::Dense(new_dense)) =
-                (&old.nodes[old_layer.node].op, &new.nodes[layer.node].op)
+            if let (Some(old_node), Some(node)) = (old_layer.weights_node, layer.weights_node)
+                && let (Op::Dense(old_dense), Op::Dense(new_dense)) =
+                    (&old.nodes[old_node].op, &new.nodes[node].op)
             {
-                let columns = comparison
-                    .align(old_dense.input, new_dense.input)
-                    .expect("the layer is aligned");
+                let Some(columns) = comparison.align(old_dense.input, new_dense.input) else {
+                    let reader = format!("layer \"{}\"", layer.name);
+                    return Err(comparison.incompatibility_message(layer.node, &reader));
+                };
                 let Some(weight) = new_dense.weight else { continue };
                 let earlier_columns = old.nodes[old_dense.input].form.width();
                 if !growth.add_matrix(
@@ -159,6 +170,15 @@ fn unique_nodes(graph: &Graph, other: &Graph) -> Vec<bool> {
         });
     }
     is_unique
+}
+
+/// Whether `node` is the output of a cross layer.
+fn is_cross(graph: &Graph, node: usize) -> bool {
+    graph.nodes[node]
+        .op
+        .inputs()
+        .iter()
+        .any(|&input| matches!(graph.nodes[input].op, Op::Product(_)))
 }
 
 /// Returns the alignment in which each output continues the old output of the same index.
@@ -300,6 +320,24 @@ impl GraphComparison<'_> {
                 self.align(*input, *new_input)
             }
             (Op::Normalize(input), Op::Normalize(new_input)) => self.align(*input, *new_input),
+            (Op::Product(inputs), Op::Product(new_inputs)) => {
+                let left = self.align(inputs[0], new_inputs[0])?;
+                let right = self.align(inputs[1], new_inputs[1])?;
+                let product = |(&left, &right)| match (left, right) {
+                    (ColumnSource::Earlier(_), other) | (other, _) => other,
+                };
+                pair_same_columns(&left, &right)
+                    .then(|| left.iter().zip(&*right).map(product).collect())
+            }
+            // No weight can hide a new vector from the sum, so the vector itself must read as zeros.
+            (Op::FactorizationMachine(vectors), Op::FactorizationMachine(new_vectors)) => {
+                identity_if(
+                    !self.align_vectors(vectors, new_vectors)?.contains(&ColumnSource::Zero),
+                )
+            }
+            (Op::DotInteraction(vectors), Op::DotInteraction(new_vectors)) => {
+                Some(align_pairs(&self.align_vectors(vectors, new_vectors)?))
+            }
             (Op::Dot(dot), Op::Dot(new_dot)) => {
                 let swapped = Dot { inputs: [new_dot.inputs[1], new_dot.inputs[0]], ..*new_dot };
                 identity_if(self.is_same_dot(dot, new_dot) || self.is_same_dot(dot, &swapped))
@@ -320,6 +358,21 @@ impl GraphComparison<'_> {
         let [left, right] = [0, 1].map(|side| self.align(dot.inputs[side], new_dot.inputs[side]));
         dot.scale == new_dot.scale
             && left.zip(right).is_some_and(|(left, right)| pair_same_columns(&left, &right))
+    }
+
+    /// For each vector of `new`, returns the vector of `old` that it continues. A vector must be
+    /// old or new as a whole.
+    fn align_vectors(&mut self, old: &Interaction, new: &Interaction) -> Option<Alignment> {
+        let columns = self.align(old.input, new.input).filter(|_| old.width == new.width)?;
+        let align_vector = |columns: &[ColumnSource]| match columns[0] {
+            ColumnSource::Earlier(first) => {
+                let whole = (first..first + new.width).map(ColumnSource::Earlier);
+                (first % new.width == 0 && whole.eq(columns.iter().copied()))
+                    .then_some(ColumnSource::Earlier(first / new.width))
+            }
+            added => columns.iter().all(|&column| column == added).then_some(added),
+        };
+        columns.chunks_exact(new.width).map(align_vector).collect()
     }
 
     /// Aligns two concatenations. The old parts must all be there, in their order. New parts may
@@ -432,6 +485,19 @@ impl GraphComparison<'_> {
             old.layer(&layer.name)
                 .is_some_and(|old_layer| self.align(old_layer.node, layer.node).is_none())
         });
+        if let Some(layer) = changed
+            && let Some(old_layer) = old.layer(&layer.name)
+            && let (Op::FactorizationMachine(vectors), Op::FactorizationMachine(new_vectors)) =
+                (&old.nodes[old_layer.node].op, &new.nodes[layer.node].op)
+            && self.align_vectors(vectors, new_vectors).is_some()
+        {
+            return format!(
+                "its layer \"{}\" would gain a vector that does not start at zero, which would change every \
+                 score; name any new columns in {IGNORE}, or rename the embedding and the layers that read it \
+                 to start them afresh, with {LOAD_MISSING_PARAMETER_STRATEGY} rand",
+                layer.name
+            );
+        }
         let changed =
             changed.map_or(reader.to_owned(), |layer| format!("layer \"{}\"", layer.name));
         format!(
@@ -440,6 +506,22 @@ impl GraphComparison<'_> {
              them afresh, with {LOAD_MISSING_PARAMETER_STRATEGY} rand"
         )
     }
+}
+
+/// Aligns the outputs of a dot interaction, given the alignment of its `vectors`.
+fn align_pairs(vectors: &[ColumnSource]) -> Alignment {
+    let align_pair = |later, earlier| match (later, earlier) {
+        (ColumnSource::Earlier(one), ColumnSource::Earlier(other)) => {
+            ColumnSource::Earlier(Interaction::pairs_among(one.max(other)) + one.min(other))
+        }
+        // New hashed rows read as zeros, and so does their product with any vector.
+        (ColumnSource::Initial, _) | (_, ColumnSource::Initial) => ColumnSource::Initial,
+        _ => ColumnSource::Zero,
+    };
+    let pairs_of = |(index, &later): (usize, _)| {
+        vectors[..index].iter().map(move |&earlier| align_pair(later, earlier))
+    };
+    vectors.iter().enumerate().flat_map(pairs_of).collect()
 }
 
 /// Whether two inputs that are combined value by value still pair the same old values.

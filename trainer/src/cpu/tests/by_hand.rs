@@ -48,6 +48,38 @@ fn an_embedding_weighs_its_rows_and_a_dense_layer_reads_them() {
 }
 
 #[test]
+fn interactions_multiply_each_pair_of_vectors_once() {
+    let lines = r#"name = "fields", kind = "embedding", input = "categories", width = 2
+        name = "sum", kind = "fm", inputs = ["numbers", "fields"]
+        name = "each", kind = "dot_interaction", inputs = ["numbers", "fields"]
+        name = "x", kind = "concat", inputs = ["sum", "each"]"#;
+    let mut case = case(lines, &table(2, 3, 0), 1);
+    (case.batch.numbers, case.batch.keys) = (vec![1.0, 2.0], vec![0, 1, 2]);
+    (case.batch.weights, case.batch.field_ends) = (vec![1.0; 3], vec![1, 2, 3]);
+    case.weights[0] = vec![3.0, 4.0, -5.0, 6.0, 10.0, 0.5];
+    assert_eq!(
+        case.values_of(|op| matches!(op, Op::DotInteraction(_))),
+        [11.0, 7.0, 9.0, 11.0, 32.0, -47.0]
+    );
+    assert_eq!(case.values_of(|op| matches!(op, Op::FactorizationMachine(_))), [23.0]);
+}
+
+#[test]
+fn a_cross_layer_multiplies_with_the_base_and_adds_its_input() {
+    let lines = r#"name = "first", kind = "cross", input = "numbers"
+        name = "narrow", kind = "dense", input = "first", width = 1
+        name = "x", kind = "cross", input = "first", base = "numbers", projection = "narrow""#;
+    let mut case = case(lines, &table(2, 0, 0), 1);
+    case.batch.numbers = vec![2.0, -1.0];
+    // `first` is (2, −1) × (1 + 1, 4 + 0) + (2, −1) = (6, −5), and `narrow` is 7.
+    case.weights[..2].clone_from_slice(&[vec![1.0, 1.0, 3.0, 2.0], vec![1.0, 0.0]]);
+    case.weights[2..4].clone_from_slice(&[vec![2.0, 1.0], vec![0.0]]);
+    // `x` is (2, −1) × (7 + 0.5, −14 + 0) + (6, −5).
+    case.weights[4..6].clone_from_slice(&[vec![1.0, -2.0], vec![0.5, 0.0]]);
+    assert_eq!(case.values_of(|op| matches!(op, Op::Sum(_))), [21.0, 9.0]);
+}
+
+#[test]
 fn pooling_gives_zeros_for_an_empty_sequence() {
     for (pooling, expected) in
         [("sum", [-1.0, 0.0, -1.0]), ("mean", [-1.0 / 3.0, 0.0, -1.0]), ("max", [2.0, 0.0, -1.0])]

@@ -17,6 +17,24 @@ pub(crate) const VECTORS: &str = r#"name = "apart", kind = "embedding", input = 
     name = "score", kind = "dense", input = "bent", width = "logits"
     kind = "cross_entropy", input = "score""#;
 
+/// A model with every layer that multiplies features. Tests replace `WIDTH`. Several layers read the
+/// same input, so its gradient is added to, and the first cross layer's base needs no gradient.
+pub(crate) const INTERACTIONS: &str = r#"name = "fields", kind = "embedding", input = "categories", width = WIDTH, pooling = "mean"
+    name = "crossed", kind = "cross", input = "numbers"
+    name = "bottom", kind = "dense", input = "crossed", width = WIDTH, activation = "tanh"
+    name = "second", kind = "fm", inputs = ["fields"]
+    name = "alone", kind = "dot_interaction", inputs = ["fields"]
+    name = "third", kind = "fm", inputs = ["fields", "bottom"]
+    name = "pairs", kind = "dot_interaction", inputs = ["bottom", "fields"]
+    name = "last", kind = "fm", inputs = ["fields"]
+    name = "all", kind = "concat", inputs = ["second", "alone", "third", "pairs", "last", "bottom"]
+    name = "bent", kind = "tanh", input = "all"
+    name = "full", kind = "cross", input = "bent"
+    name = "narrow", kind = "dense", input = "full", width = 2, activation = "tanh"
+    name = "low", kind = "cross", input = "full", base = "bent", projection = "narrow"
+    name = "score", kind = "dense", input = "low", width = "logits"
+    kind = "cross_entropy", input = "score""#;
+
 /// A two-tower model without its loss. Tests replace `POOLING` and `SIMILARITY`.
 pub(crate) const TOWERS: &str = r#"name = "a_words", kind = "embedding", input = "a.categories", width = 3, pooling = "none"
     name = "b_words", kind = "embedding", input = "b.categories", width = 3, pooling = "POOLING", share = "a_words"
@@ -91,6 +109,19 @@ fn vector_layers_match_finite_differences() {
 }
 
 #[test]
+fn interactions_match_finite_differences() {
+    for (width, layout) in [
+        ("3", table(3, 3, 2)),
+        ("17", table(1, 2, 3)),
+        ("1", table(2, 1, 2)),
+        ("2", table(2, 0, 3)),
+    ] {
+        let case = Case::new(&INTERACTIONS.replace("WIDTH", width), &layout, 5);
+        case.check_every_value(&format!("width {width}, {layout:?}"));
+    }
+}
+
+#[test]
 fn sequence_layers_and_every_loss_match_finite_differences() {
     let losses = [
         r#"kind = "cross_entropy", input = "alike""#,
@@ -143,11 +174,15 @@ fn large_layers_match_finite_differences_along_their_gradient() {
 
 #[test]
 fn the_bits_do_not_depend_on_the_threads() {
-    let mut case = Case::new(LARGE, &pictures([3, 11, 13], 3), 35);
-    let alone = case.loss_and_gradients();
-    for threads in [2, 5] {
-        case.threads = threads;
-        assert!(case.loss_and_gradients() == alone, "{threads} threads");
+    for mut case in [
+        Case::new(LARGE, &pictures([3, 11, 13], 3), 35),
+        Case::new(&INTERACTIONS.replace("WIDTH", "67"), &table(2, 12, 2), 131),
+    ] {
+        let alone = case.loss_and_gradients();
+        for threads in [2, 5] {
+            case.threads = threads;
+            assert!(case.loss_and_gradients() == alone, "{threads} threads");
+        }
     }
 }
 

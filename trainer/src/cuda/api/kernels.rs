@@ -15,9 +15,10 @@ use crate::model::Activation;
 
 const THREADS_PER_BLOCK: u32 = 256;
 const PRELUDE: &str = include_str!("../kernels/prelude.cu");
-const DEFINITIONS: [&str; 5] = [
+const DEFINITIONS: [&str; 6] = [
     include_str!("../kernels/elementwise.cu"),
     include_str!("../kernels/images.cu"),
+    include_str!("../kernels/interactions.cu"),
     include_str!("../kernels/losses.cu"),
     include_str!("../kernels/sequences.cu"),
     include_str!("../kernels/similarity.cu"),
@@ -140,6 +141,7 @@ macro_rules! kernels {
 
 kernels! {
     scale(target: OutputSpan, source: [const float], factor: f32);
+    multiply(target: OutputSpan, left: [const float], right: [const float]);
     activate(output: [float], input: [const float], bias: [const float], channels: usize, pixels: usize, function: Activation);
     activate_back(target: OutputSpan, gradient: [const float], output: [const float], function: Activation);
     bias_back(sums: [float], gradient: [float], output: [const float], rows: usize, chunk: usize, channels: usize, pixels: usize, function: Activation);
@@ -153,6 +155,11 @@ kernels! {
     lrn(output: [float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32, beta: f32);
     lrn_split(shares: [float], gradient: [float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32, beta: f32);
     lrn_back(target: OutputSpan, direct: [const float], shares: [const float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32);
+
+    sum_of_pairs(output: [float], input: [const float], count: usize, width: usize);
+    sum_of_pairs_back(target: OutputSpan, gradient: [const float], input: [const float], count: usize, width: usize);
+    dot_pairs(output: [float], input: [const float], count: usize, width: usize);
+    dot_pairs_back(target: OutputSpan, gradient: [const float], input: [const float], count: usize, width: usize);
 
     squared_error(gradient: [float], losses: [double], outputs: [const float], labels: [const Label]);
     logistic(gradient: [float], losses: [double], logits: [const float], labels: [const Label]);

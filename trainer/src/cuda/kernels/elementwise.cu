@@ -24,6 +24,11 @@ KERNEL scale(unsigned threads, OutputSpan target, const float* source, float fac
     target.put(i, factor * source[i]);
 }
 
+KERNEL multiply(unsigned threads, OutputSpan target, const float* left, const float* right) {
+    THREAD(i);
+    target.put(i, left[i] * right[i]);
+}
+
 // Adds the bias and applies the activation. The input may be the output, and the bias may be null.
 KERNEL activate(unsigned threads, float* output, const float* input, const float* bias,
                 unsigned channels, unsigned pixels, Activation function) {

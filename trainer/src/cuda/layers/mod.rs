@@ -4,6 +4,7 @@ mod bias;
 mod conv;
 mod dense;
 mod images;
+mod interaction;
 mod sequences;
 mod similarity;
 mod sparse;
@@ -105,6 +106,9 @@ pub(super) fn new<'a>(node: &'a Node, device: &Device) -> Result<Box<dyn Layer +
         Op::Dropout(dropout) => Box::new(dropout),
         Op::Concat(ref inputs) => Box::new(vectors::Concat(inputs)),
         Op::Sum(ref terms) => Box::new(vectors::WeightedSum(terms.clone())),
+        Op::Product(inputs) => Box::new(vectors::Product(inputs)),
+        Op::FactorizationMachine(vectors) => Box::new(interaction::FactorizationMachine(vectors)),
+        Op::DotInteraction(vectors) => Box::new(interaction::DotInteraction(vectors)),
         Op::Normalize(input) => Box::new(similarity::Normalize::new(input, context)),
         Op::Dot(dot) => Box::new(dot),
         Op::AllPairs(dot) => Box::new(similarity::AllPairs::new(dot, context)?),

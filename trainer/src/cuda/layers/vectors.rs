@@ -1,4 +1,4 @@
-//! The layers that only select, concatenate, add, activate or drop values.
+//! The layers that only select, concatenate, add, multiply, activate or drop values.
 
 use super::{Device, Layer, LayerContext, Span, UploadBuffer};
 use crate::backend::DropoutMask;
@@ -110,6 +110,25 @@ impl Layer for WeightedSum {
         self.0.iter().try_for_each(|&(node, factor)| {
             ctx.nodes[node]
                 .add_gradient(|sum| ctx.kernels().scale(gradient.len(), sum, gradient, factor))
+        })
+    }
+}
+
+/// Multiplies two nodes of the same shape, value by value.
+pub(super) struct Product(pub [usize; 2]);
+
+impl Layer for Product {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        let [left, right] = self.0.map(|node| ctx.values(node));
+        ctx.kernels().multiply(left.len(), ctx.output().overwritten(), left, right)
+    }
+
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
+        let [left, right] = self.0;
+        [(left, right), (right, left)].into_iter().try_for_each(|(node, other)| {
+            ctx.nodes[node].add_gradient(|sum| {
+                ctx.kernels().multiply(gradient.len(), sum, gradient, ctx.values(other))
+            })
         })
     }
 }

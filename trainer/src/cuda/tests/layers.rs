@@ -65,6 +65,21 @@ fn vector_layers_match_the_cpu() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn interactions_match_the_cpu() {
+    let shapes = [
+        ("3", table(3, 3, 2), 1),
+        ("19", table(5, 11, 3), 37),
+        ("1", table(2, 1, 2), 1061),
+        ("2", table(2, 0, 3), 2),
+    ];
+    let cases = shapes.map(|(width, layout, rows)| {
+        (format!("width {width}"), Case::new(&INTERACTIONS.replace("WIDTH", width), &layout, rows))
+    });
+    check("interactions", false, cases);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn sequence_layers_and_every_loss_match_the_cpu() {
     let losses = [
         r#"kind = "cross_entropy", input = "alike""#,

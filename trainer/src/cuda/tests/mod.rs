@@ -13,7 +13,7 @@ use outrigger_pserver::{Buf, BufMut, Pool};
 use super::Network;
 use super::api::Context;
 use crate::backend::{Backend, BackendInputs, GradientCallback};
-use crate::cpu::tests::gradients::{LARGE, TOWERS, VECTORS};
+use crate::cpu::tests::gradients::{INTERACTIONS, LARGE, TOWERS, VECTORS};
 use crate::cpu::tests::{Case, pictures, table};
 use crate::error::Result;
 use crate::model::{BatchKeys, Form};

@@ -3,6 +3,7 @@
 
 mod images;
 mod inputs;
+mod interactions;
 mod loss;
 mod sequences;
 mod vectors;
@@ -24,6 +25,8 @@ struct GraphBuilder<'a> {
     file: &'a ModelFile,
     layout: &'a Layout,
     nodes: Vec<Node>,
+    /// For each node that gives equally wide vectors side by side, their width.
+    part_widths: Vec<Option<usize>>,
     layers: HashMap<&'a str, BuiltLayer>,
     parameters: Vec<Parameter>,
     /// For each parameter, its lookup if it is sparse.
@@ -39,6 +42,8 @@ struct GraphBuilder<'a> {
 /// A layer of the file that has been built.
 struct BuiltLayer {
     node: usize,
+    /// The node that applies the layer's weights, if the layer has any.
+    weights_node: Option<usize>,
     /// Whether a later layer or the loss reads this layer.
     is_used: bool,
 }
@@ -49,6 +54,7 @@ impl Graph {
             file,
             layout,
             nodes: Vec::new(),
+            part_widths: Vec::new(),
             layers: HashMap::new(),
             parameters: Vec::new(),
             lookups: Vec::new(),
@@ -66,6 +72,7 @@ impl<'a> GraphBuilder<'a> {
     fn add_layer(&mut self, layer: &'a LayerSpec) -> Result<()> {
         let name = layer.name();
         self.check_name(name)?;
+        let first_node = self.nodes.len();
         let node = match layer {
             LayerSpec::Dense(spec) => {
                 let input = self.flat_input(&spec.input)?;
@@ -98,6 +105,9 @@ impl<'a> GraphBuilder<'a> {
             LayerSpec::Sum { inputs, .. } => self.sum(name, inputs)?,
             LayerSpec::Dot(spec) => self.similarity(spec, false)?,
             LayerSpec::Cosine(spec) => self.similarity(spec, true)?,
+            LayerSpec::Fm(spec) => self.factorization_machine(spec)?,
+            LayerSpec::DotInteraction(spec) => self.dot_interaction(spec)?,
+            LayerSpec::Cross(spec) => self.cross(spec)?,
         };
         let form = self.form(node);
         if u32::try_from(form.width()).is_err() {
@@ -106,7 +116,9 @@ impl<'a> GraphBuilder<'a> {
                 format!("would be {form}, over the limit of 2^32 values; make it smaller"),
             ));
         }
-        self.layers.insert(name.get_ref(), BuiltLayer { node, is_used: false });
+        let weights_node = (first_node..self.nodes.len())
+            .find(|&node| self.nodes[node].op.parameters().next().is_some());
+        self.layers.insert(name.get_ref(), BuiltLayer { node, weights_node, is_used: false });
         Ok(())
     }
 
@@ -123,7 +135,8 @@ impl<'a> GraphBuilder<'a> {
             let name = layer.name().get_ref().as_str();
             let parameter =
                 self.layer_weights.get(name).and_then(|weights| weights.bias.or(weights.weight));
-            NamedLayer { name: name.to_owned(), node: self.layers[name].node, parameter }
+            let BuiltLayer { node, weights_node, .. } = self.layers[name];
+            NamedLayer { name: name.to_owned(), node, parameter, weights_node }
         });
         let layers = layers.collect();
         let mut lookups = Vec::new();
@@ -170,6 +183,7 @@ impl<'a> GraphBuilder<'a> {
 
     /// Appends a node, and returns its index.
     fn push(&mut self, op: Op, form: Form) -> usize {
+        self.part_widths.push(self.part_width(&op));
         self.nodes.push(Node { op, form });
         self.nodes.len() - 1
     }

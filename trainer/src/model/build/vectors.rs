@@ -40,16 +40,20 @@ impl<'a> GraphBuilder<'a> {
     }
 
     pub(super) fn concat(&mut self, layer: &Name, names: &[Name]) -> Result<usize> {
-        let mut inputs =
-            names.iter().map(|name| self.flat_input(name)).collect::<Result<Vec<_>>>()?;
+        let inputs = names.iter().map(|name| self.flat_input(name)).collect::<Result<Vec<_>>>()?;
         let form = self.common_form(layer, "joins", names, &inputs, |form| form.with_width(0))?;
+        Ok(self.join(inputs, form))
+    }
+
+    /// Returns a node that has `inputs` side by side. They all have `form`, but for its width.
+    pub(super) fn join(&mut self, mut inputs: Vec<usize>, form: Form) -> usize {
         inputs.retain(|&input| self.form(input).width() > 0);
         if let [only] = inputs[..] {
-            return Ok(only);
+            return only;
         }
         let width =
             inputs.iter().map(|&input| self.form(input).width()).fold(0, usize::saturating_add);
-        Ok(self.push(Op::Concat(inputs), form.with_width(width)))
+        self.push(Op::Concat(inputs), form.with_width(width))
     }
 
     pub(super) fn sum(&mut self, layer: &Name, names: &[Name]) -> Result<usize> {
@@ -75,7 +79,7 @@ impl<'a> GraphBuilder<'a> {
 
     /// Returns the `comparable_part` of the inputs' forms, or an error if the inputs differ in that
     /// part. `verb` says in the error what the layer does with its inputs.
-    fn common_form(
+    pub(super) fn common_form(
         &self,
         layer: &Name,
         verb: &str,

@@ -52,6 +52,9 @@ pub(crate) enum LayerSpec {
     },
     Dot(SimilaritySpec),
     Cosine(SimilaritySpec),
+    Fm(InteractionSpec),
+    DotInteraction(InteractionSpec),
+    Cross(CrossSpec),
 }
 
 impl LayerSpec {
@@ -61,6 +64,7 @@ impl LayerSpec {
             | Self::Embedding(EmbeddingSpec { name, .. })
             | Self::SequenceConv(SequenceConvSpec { name, .. })
             | Self::Conv(ConvSpec { name, .. })
+            | Self::Cross(CrossSpec { name, .. })
             | Self::SequencePool { name, .. }
             | Self::MaxPool { name, .. }
             | Self::Lrn { name, .. }
@@ -69,6 +73,7 @@ impl LayerSpec {
             | Self::Sum { name, .. } => name,
             Self::Relu(layer) | Self::Tanh(layer) | Self::Sigmoid(layer) => &layer.name,
             Self::Dot(layer) | Self::Cosine(layer) => &layer.name,
+            Self::Fm(layer) | Self::DotInteraction(layer) => &layer.name,
         }
     }
 }
@@ -152,6 +157,21 @@ layer_with_weights!(ConvSpec {
     #[serde(default)]
     activation: Activation,
 });
+
+layer_with_weights!(CrossSpec {
+    /// The cross network's first input. By default it is `input`.
+    base: Option<Name>,
+    /// What the weight reads. By default it is `input`, and a narrower layer gives a low rank.
+    projection: Option<Name>,
+});
+
+/// The keys of an `fm` or `dot_interaction` layer.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct InteractionSpec {
+    pub name: Name,
+    pub inputs: Vec<Name>,
+}
 
 /// The keys of a layer that applies an activation function to each value.
 #[derive(Debug, Deserialize)]

@@ -9,7 +9,8 @@ use toml::Spanned;
 
 pub(crate) use self::layers::{Activation, Pooling, Rescale};
 pub(super) use self::layers::{
-    ConvSpec, EmbeddingSpec, InitSpec, LayerSpec, SimilaritySpec, WeightsSpec,
+    ConvSpec, CrossSpec, EmbeddingSpec, InitSpec, InteractionSpec, LayerSpec, SimilaritySpec,
+    WeightsSpec,
 };
 use self::learning::{OptimizerSpec, Regularization, ScheduleSpec};
 pub(super) use self::values::{Count, Width};
