@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn import functional
 
 import networks
+from tensor_files import Tensors, read_tensors, write_tensors
 
 MODEL = Path(__file__).resolve().parents[3] / "examples" / "alexnet.toml"
 LABELS = [3, 141, 592, 653, 999]
@@ -31,8 +32,6 @@ EDITS = {
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 5e-3
 
-Tensors = dict[str, torch.Tensor]
-
 
 def write_png(path: Path, picture: torch.Tensor) -> None:
     def chunk(body: bytes) -> bytes:
@@ -44,28 +43,6 @@ def write_png(path: Path, picture: torch.Tensor) -> None:
     path.parent.mkdir(parents=True)
     chunks = map(chunk, (header, b"IDAT" + zlib.compress(rows), b"IEND"))
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
-
-
-def write_tensors(path: Path, tensors: Tensors) -> None:
-    entries, end = {}, 0
-    for name, tensor in tensors.items():
-        start, end = end, end + tensor.nbytes
-        entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
-    header = json.dumps(entries).encode()
-    values = (tensor.numpy().tobytes() for tensor in tensors.values())
-    path.write_bytes(b"".join([struct.pack("<Q", len(header)), header, *values]))
-
-
-def read_tensors(path: Path) -> Tensors:
-    content = bytearray(path.read_bytes())
-    (size,) = struct.unpack_from("<Q", content)
-    entries = json.loads(content[8 : 8 + size])
-    del entries["__metadata__"]
-    data = torch.frombuffer(content, dtype=torch.uint8, offset=8 + size)
-    return {
-        name: data[slice(*entry["data_offsets"])].view(torch.float32).reshape(entry["shape"])
-        for name, entry in entries.items()
-    }
 
 
 def by_outrigger(binary: Path, weights: Tensors, pictures: torch.Tensor) -> tuple[float, Tensors]:
