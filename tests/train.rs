@@ -57,6 +57,26 @@ fn a_finished_job_reports_its_figures_again_without_a_step() {
 }
 
 #[test]
+fn overriding_keys_is_the_same_job_as_editing_the_file() {
+    const SET: &str = "--set optimizer.rate=0.1 --set layer.hidden1.width=5";
+    let (edited, overridden, launched) = (scratch(""), scratch(""), scratch(""));
+    let text = fs::read_to_string(MODEL).unwrap().replace("0.05", "0.1").replace("= 64", "= 5");
+    fs::write(edited.path().join("edited.toml"), text).unwrap();
+    let report = run(&mut train(&edited, "--config edited.toml")).json();
+    assert_eq!(run(&mut train(&edited, SET)).json(), report);
+
+    run(&mut train(&overridden, SET)).json();
+    let launch = "launch --train_data data.csv --save_dir output --batch_size 10 --json";
+    run(outrigger(&format!("{launch} {SET}")).args(["--config", MODEL]).current_dir(&launched))
+        .json();
+    assert!(model(&overridden) == model(&edited) && model(&launched) == model(&edited));
+
+    run(&mut train(&overridden, "--set optimizer.rate=0.1")).assert_failed(2, "has --config");
+    run(&mut train(&overridden, "--set optimizer.rat=0.1"))
+        .assert_failed(2, r#"ctr.toml: --set "optimizer.rat=0.1": unexpected keys in table: rat,"#);
+}
+
+#[test]
 fn a_job_stopped_by_a_signal_goes_on_to_the_same_bits() {
     const FLAGS: &str = "--num_passes 300 --saving_period_by_batches 25 --log_period 75";
     let (undisturbed, stopped) = (scratch(""), scratch(""));

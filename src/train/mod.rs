@@ -13,8 +13,8 @@ use outrigger_cluster::metrics::{Metrics, TrainerMetrics};
 use outrigger_cluster::{Failure, events};
 use outrigger_pserver::{Client, default_replay_memory};
 use outrigger_trainer::{
-    History, MissingParameter, ObjectStore, Options, Prepared, Progress, Recovery, Trainer,
-    TrainingEvent, TrainingReport,
+    History, MissingParameter, ObjectStore, Options, Override, Prepared, Progress, Recovery,
+    Trainer, TrainingEvent, TrainingReport,
 };
 use signal_hook::consts::SIGTERM;
 
@@ -31,6 +31,9 @@ pub struct Flags {
     /// The model file
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
+    /// Override a key of the model file, as in optimizer.rate=0.1 or layer.hidden1.width=128; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<Override>,
     /// The training data of all trainers: files, folders, globs or generated:ROWS
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     train_data: Vec<PathBuf>,
@@ -266,6 +269,7 @@ impl Flags {
     fn trainer_options(&self, config: &RankConfig) -> Result<Options, Failure> {
         Ok(Options {
             model: self.config.clone(),
+            overrides: self.set.clone(),
             train_data: self.train_data.clone(),
             has_own_data: self.own_data,
             test_data: self.test_data.clone(),

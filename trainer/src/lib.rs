@@ -42,6 +42,7 @@ pub use self::{
     event::{Progress, Recovery, TrainingEvent},
     history::History,
     metrics::Metrics,
+    model::Override,
     options::{Gpus, ObjectStore, Options},
     predict::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen},
     trainer::{JobLocation, Prepared, Trainer, TrainingReport},

@@ -28,6 +28,7 @@ pub(crate) const SAVE_DIR: Setting = Setting("save_dir");
 pub(crate) const SCALING: Setting = Setting("scaling");
 pub(crate) const SEPARATOR: Setting = Setting("separator");
 pub(crate) const SEQUENCES: Setting = Setting("sequences");
+pub(crate) const SET: Setting = Setting("set");
 pub(crate) const SKIP_BAD_LINES: Setting = Setting("skip_bad_lines");
 pub(crate) const TEST_DATA: Setting = Setting("test_data");
 pub(crate) const TRAIN_DATA: Setting = Setting("train_data");

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::data::{DataOptions, Share};
+use crate::model::Override;
 use crate::weights::{MODEL_NAME, MissingParameter};
 
 /// The options of one worker of a job. The workers differ only in `worker`, and in where their files lie.
@@ -13,6 +14,8 @@ use crate::weights::{MODEL_NAME, MissingParameter};
 pub struct Options {
     /// The model file.
     pub model: PathBuf,
+    /// Values that replace those of the model file, in this order.
+    pub overrides: Vec<Override>,
     /// The training data of all ranks, in order.
     pub train_data: Vec<PathBuf>,
     /// Whether `train_data` is read by this rank alone, instead of being shared among all ranks.

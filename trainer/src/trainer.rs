@@ -120,7 +120,7 @@ impl Trainer {
     }
 
     fn read_inputs(mut options: Options, mut pservers: JobLocation<'_>) -> Result<Prepared> {
-        let model = ModelFile::read(&options.model)?;
+        let model = ModelFile::read(&options.model, &options.overrides)?;
         if let Some(gpus) = &options.gpus {
             cuda::check(gpus)?;
         }

@@ -9,9 +9,10 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
+use super::Override;
 use super::spec::ModelSpec;
-use crate::error::{Error, Location, Result};
-use crate::option_names::{CONFIG, ENCODING};
+use crate::error::{Error, Location, Result, quoted};
+use crate::option_names::{CONFIG, ENCODING, SET};
 
 const MAX_BYTES: u64 = 1 << 20;
 /// The keys whose tables have a `kind`.
@@ -20,14 +21,14 @@ const KEYS_WITH_KIND: [&str; 4] = ["layer", "loss", "optimizer", "schedule"];
 /// A parsed model file, which keeps its text so that an error can name a line.
 pub(crate) struct ModelFile {
     pub spec: ModelSpec,
-    /// The keys as they were written, without `training`. Two files with equal keys describe the
-    /// same model.
+    /// The keys as they were written or overridden, without `training`. Two files with equal keys
+    /// describe the same model.
     pub keys: serde_json::Value,
     source: SourceText,
 }
 
 impl ModelFile {
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: &Path, overrides: &[Override]) -> Result<Self> {
         let text = outrigger_text::read(path, MAX_BYTES).map_err(|cause| {
             if let Some(bytes) = Malformed::cause_of(&cause) {
                 Location::line(path, bytes.line).refuse(format!(
@@ -41,23 +42,34 @@ impl ModelFile {
                 Error::unreadable(path)(cause)
             }
         })?;
-        Self::parse(path, text)
+        Self::parse_with(path, text, overrides)
     }
 
     pub fn parse(path: &Path, text: String) -> Result<Self> {
-        let source = SourceText { path: path.to_owned(), text };
-        let refuse = |error: toml::de::Error| source.location(error.span()).refuse(error.message());
+        Self::parse_with(path, text, &[])
+    }
+
+    pub(super) fn parse_with(path: &Path, text: String, overrides: &[Override]) -> Result<Self> {
+        let source = SourceText { path: path.to_owned(), text, overrides: overrides.to_vec() };
+        let refuse = |error: toml::de::Error| source.refuse(error.span(), error.message());
         let mut document = DeTable::parse(&source.text).map_err(refuse)?;
+        for (index, change) in overrides.iter().enumerate() {
+            let offset = source.first_override_offset() + index;
+            let span = offset..offset;
+            let applied = change.apply(document.get_mut(), &span);
+            applied.map_err(|problem| source.refuse(Some(span), &problem))?;
+        }
+        let as_written = Deserializer::from(document.clone());
         source.nest_children(document.get_mut())?;
         let spec = ModelSpec::deserialize(Deserializer::from(document)).map_err(refuse)?;
-        let mut keys: serde_json::Map<_, _> = toml::from_str(&source.text).map_err(refuse)?;
+        let mut keys = serde_json::Map::deserialize(as_written).map_err(refuse)?;
         keys.remove("training");
         Ok(Self { spec, keys: keys.into(), source })
     }
 
     /// Makes an error at the line of `value`.
     pub(super) fn refuse<T>(&self, value: &Spanned<T>, problem: String) -> Error {
-        self.source.location(Some(value.span())).refuse(problem)
+        self.source.refuse(Some(value.span()), &problem)
     }
 }
 
@@ -65,14 +77,29 @@ impl ModelFile {
 struct SourceText {
     path: PathBuf,
     text: String,
+    /// Each override has one offset past the end of the text.
+    overrides: Vec<Override>,
 }
 
 impl SourceText {
-    fn location(&self, span: Option<Range<usize>>) -> Location {
+    /// The offset of the text's end is left out, since a syntax error may lie there.
+    fn first_override_offset(&self) -> usize {
+        self.text.len() + 1
+    }
+
+    /// Makes an error that names the line or the override at `span`.
+    fn refuse(&self, span: Option<Range<usize>>, problem: &str) -> Error {
+        let index =
+            span.as_ref().and_then(|span| span.start.checked_sub(self.first_override_offset()));
+        if let Some(change) = index.and_then(|index| self.overrides.get(index)) {
+            let change = quoted(change.to_string());
+            return Location::file(&self.path).refuse(format!("{SET} {change}: {problem}"));
+        }
         let line_of = |offset| {
             self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() as u64 + 1
         };
         Location { path: self.path.clone(), line: span.map(|span| line_of(span.start)) }
+            .refuse(problem)
     }
 
     /// Applies [`Self::nest_under_kind`] to each value of `table` that must have a `kind`.
@@ -88,8 +115,7 @@ impl SourceText {
     fn nest_under_kind(&self, value: &mut Spanned<DeValue<'_>>) -> Result<()> {
         let span = value.span();
         let no_kind = || {
-            self.location(Some(span.clone()))
-                .refuse("expected a table with a line such as kind = \"...\"")
+            self.refuse(Some(span.clone()), "expected a table with a line such as kind = \"...\"")
         };
         let table = match value.get_mut() {
             DeValue::Table(table) => table,

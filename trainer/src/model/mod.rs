@@ -6,6 +6,7 @@ mod description;
 mod file;
 mod graph;
 mod lookup;
+mod overrides;
 mod parameter;
 mod spec;
 #[cfg(test)]
@@ -19,6 +20,7 @@ pub(crate) use self::graph::{
     Node, Op, Pool, Windows,
 };
 pub(crate) use self::lookup::{BatchKeys, Fields, Lookup, runs};
+pub use self::overrides::Override;
 pub(crate) use self::parameter::{Parameter, ParameterRole};
 pub(crate) use self::spec::{Activation, Pooling, Rescale};
 pub(crate) use self::wiring::InputGrowth;

@@ -135,6 +135,65 @@ fn a_mistake_is_refused_with_its_line() {
     }
 }
 
+fn overridden(overrides: &[&str]) -> Result<ModelFile> {
+    let overrides: Vec<_> = overrides.iter().map(|text| text.parse().unwrap()).collect();
+    ModelFile::parse_with(Path::new("model.toml"), MODEL.to_owned(), &overrides)
+}
+
+#[test]
+fn overrides_give_the_keys_of_an_edited_file() {
+    let file = overridden(&[
+        "optimizer.rate=9",
+        "optimizer.rate = 0.25",
+        "optimizer.kind=adam",
+        "layer.vectors.width=5",
+        "layer.vectors.optimizer={ kind = 'sgd', rate = 2 }",
+        "layer.score.init.normal=0.5",
+        "regularization.l2=1e-3",
+        "training.batch_size=7",
+    ])
+    .unwrap();
+    let text = MODEL
+        .replace(
+            "kind = \"sgd\"\nrate = 1",
+            "kind = 'adam'\nrate = 0.25\n[regularization]\nl2 = 0.001",
+        )
+        .replace("width = 4", "width = 5")
+        .replace("\"momentum\", rate = 0.5", "'sgd', rate = 2")
+        .replace("normal = 0.25", "normal = 0.5");
+    let edited = ModelFile::parse(Path::new("model.toml"), text).unwrap();
+    assert_eq!(file.keys.to_string(), edited.keys.to_string());
+    assert_eq!(file.spec.training.batch_size.get(), 7);
+    assert_eq!(shapes(&Graph::new(&file, &mixed(2)).unwrap())[1], ("score.weight", &[1, 13][..]));
+}
+
+#[test]
+fn a_wrong_override_is_refused_by_its_text() {
+    for (wrong, problem) in [
+        ("optimizer.rat=1", "keys in table: rat,"),
+        ("optimiser.rate=1", "unknown field `optimiser`"),
+        ("training.num_pases=1", "unknown field `num_pases`"),
+        ("data.lable=y", "unknown field `lable`"),
+        ("optimizer.rate=fast", "invalid type"),
+        ("optimizer.rate=-1", "0 or above"),
+        ("optimizer.rate.x=1", r#""optimizer.rate" is not a table"#),
+        ("schedule.warmup=5", "kind ="),
+        ("layer.scor.width=1", r#"no layer is named "scor"; use one of "vectors""#),
+        ("layer.score.widht=1", "unknown field `widht`"),
+        ("layer.both.inputs=['numbers', 'x']", r#"no earlier layer is named "x""#),
+        ("layer.both.inputs=['numbers'", "is not TOML"),
+    ] {
+        let graph = overridden(&["optimizer.rate=2", wrong, "training.num_passes=2"])
+            .and_then(|file| Graph::new(&file, &mixed(2)));
+        let message = graph.err().expect(wrong).to_string();
+        assert!(message.starts_with("model.toml: ") && message.contains(wrong), "{message}");
+        assert!(message.contains(problem), "{message}");
+    }
+    for malformed in ["optimizer.rate", "=1", "optimizer..rate=1", "a=", "a.b.c.d.e.f.g.h.i=1"] {
+        assert!(malformed.parse::<Override>().is_err(), "{malformed}");
+    }
+}
+
 #[test]
 fn alexnet_has_the_shapes_of_paddles() {
     let graph =

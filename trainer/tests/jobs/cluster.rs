@@ -86,6 +86,7 @@ impl Job {
         fs::write(&data_path, data).unwrap();
         let options = Options {
             model,
+            overrides: Vec::new(),
             train_data: vec![data_path.clone()],
             has_own_data: false,
             test_data: vec![data_path],
