@@ -16,8 +16,8 @@ use crate::fixtures::{FileBytes, listing_of};
 pub struct Disk {
     contents: Arc<Mutex<DiskContents>>,
     /// Empty for the shard's own folder.
-    path: PathBuf,
-    /// The disk's name, followed by `path`.
+    subfolder: PathBuf,
+    /// The disk's name, followed by `subfolder`.
     full_path: PathBuf,
 }
 
@@ -51,7 +51,7 @@ struct DiskFile {
 
 impl Disk {
     pub fn new(name: &Path) -> Self {
-        Self { contents: Arc::default(), path: PathBuf::new(), full_path: name.to_owned() }
+        Self { contents: Arc::default(), subfolder: PathBuf::new(), full_path: name.to_owned() }
     }
 
     /// A disk with the same files, so that a check can load them without changing this disk.
@@ -67,7 +67,7 @@ impl Disk {
     }
 
     fn key(&self, name: &str) -> String {
-        self.path.join(name).display().to_string()
+        self.subfolder.join(name).display().to_string()
     }
 
     /// Locks the disk for one change, or fails if a fault has come due.
@@ -161,12 +161,12 @@ impl Files for Disk {
     fn list(&self) -> io::Result<Listing> {
         let contents = self.lock();
         let sizes = contents.names.iter().map(|(path, &at)| (path, contents.files[at].bytes.len()));
-        Ok(listing_of(&self.path, sizes))
+        Ok(listing_of(&self.subfolder, sizes))
     }
 
     fn subfolder(&self, name: &str) -> Arc<dyn Files> {
-        let (path, full_path) = (self.path.join(name), self.full_path.join(name));
-        Arc::new(Self { contents: self.contents.clone(), path, full_path })
+        let (subfolder, full_path) = (self.subfolder.join(name), self.full_path.join(name));
+        Arc::new(Self { contents: self.contents.clone(), subfolder, full_path })
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn StoredFile>> {
@@ -198,7 +198,7 @@ impl Files for Disk {
     fn sync(&self) -> io::Result<()> {
         let mut contents = self.change()?;
         let DiskContents { names, synced_names, .. } = &mut *contents;
-        let is_here = |path: &str| Path::new(path).parent() == Some(&self.path);
+        let is_here = |path: &str| Path::new(path).parent() == Some(&self.subfolder);
         synced_names.retain(|path, _| !is_here(path));
         let here = names.iter().filter(|(path, _)| is_here(path));
         synced_names.extend(here.map(|(path, &file)| (path.clone(), file)));
