@@ -6,6 +6,7 @@
 mod output;
 #[cfg(feature = "parquet")]
 mod parquet_output;
+mod scorer;
 mod unseen;
 mod writer;
 
@@ -14,14 +15,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use self::output::TableOptions;
+use self::scorer::BatchRows;
+pub use self::scorer::Prediction;
+pub(crate) use self::scorer::Scorer;
 pub use self::unseen::Unseen;
-use self::unseen::UnseenCounter;
-use crate::backend::Mode;
-use crate::cpu::{Inputs, Network};
-use crate::data::{Batch, BatchStream, DataOptions, DataRequest, Files, OwnedValue, ScoringInput};
+use crate::data::{BatchStream, DataOptions, DataRequest, Files, OwnedValue, ScoringInput};
 use crate::error::{Error, Result};
-use crate::model::{BatchKeys, Loss};
-use crate::weights::{FoundRows, SavedModel};
+use crate::model::Loss;
+use crate::weights::SavedModel;
 
 /// A batch has as many records as give about this many values in all layers together.
 const BATCH_VALUES: usize = 1 << 24;
@@ -52,47 +53,17 @@ pub struct ScoringOptions {
     pub threads: NonZeroUsize,
 }
 
-/// What a model says of one record.
-#[derive(Debug, PartialEq)]
-pub enum Prediction<'a> {
-    /// The probability of the second of two classes, or that the first of a pair ranks higher; the
-    /// number that a regression predicts; or the similarity of a record's two sides.
-    Score(f32),
-    /// From a model of more than two classes.
-    Class {
-        /// The most probable class, as an index into [`Predictor::classes`].
-        best: usize,
-        /// The probability of each class.
-        probabilities: &'a [f32],
-    },
-}
-
 /// Scores the records of some files in order, a batch at a time.
 pub struct Predictions<'a> {
     predictor: &'a Predictor,
     input: Arc<ScoringInput>,
     keep: Vec<String>,
     stream: BatchStream,
-    sparse_rows: BatchRows<'a>,
-    network: Network<'a>,
-    /// The network's outputs for the current batch, row after row.
-    outputs: Vec<f32>,
-    /// The score or the class probabilities of the current record.
-    probabilities: Vec<f32>,
+    scorer: Scorer<'a>,
     /// The index in the current batch of the next record.
     next_row: usize,
     records: u64,
     has_ended: bool,
-}
-
-/// Looks up the rows of the sparse tables that one batch uses, and counts the keys that have none.
-struct BatchRows<'a> {
-    model: &'a SavedModel,
-    /// The batch's keys for each of the graph's lookups.
-    keys: Vec<BatchKeys>,
-    /// For each sparse parameter, a row for each key of its lookup.
-    found: Vec<FoundRows>,
-    unseen: UnseenCounter,
 }
 
 impl Predictor {
@@ -135,10 +106,7 @@ impl Predictor {
             stream: BatchStream::open(&input, batch_size)?,
             input,
             keep: options.keep.clone(),
-            sparse_rows: BatchRows::new(&self.model),
-            network: Network::new(graph, options.threads)?,
-            outputs: Vec::new(),
-            probabilities: Vec::new(),
+            scorer: Scorer::new(self, options.threads)?,
             next_row: 0,
             records: 0,
             has_ended: false,
@@ -170,32 +138,6 @@ impl Predictor {
     }
 }
 
-impl<'a> BatchRows<'a> {
-    fn new(model: &'a SavedModel) -> Self {
-        let graph = model.graph();
-        Self {
-            model,
-            keys: vec![BatchKeys::default(); graph.lookups.len()],
-            found: vec![FoundRows::default(); graph.parameters.len()],
-            unseen: UnseenCounter::new(model),
-        }
-    }
-
-    fn look_up(&mut self, batch: &Batch) -> Result<()> {
-        let graph = self.model.graph();
-        for (index, (lookup, keys)) in graph.lookups.iter().zip(&mut self.keys).enumerate() {
-            lookup.gather(batch, keys);
-            // Each key has a row of its own, so its slot is its index.
-            keys.slots.extend(keys.slots.len() as u32..keys.keys.len() as u32);
-            let tables =
-                (0..graph.parameters.len()).filter(|&table| graph.lookup_of[table] == Some(index));
-            self.model.tables().look_up(tables, &keys.keys, &mut self.found)?;
-        }
-        self.unseen.add(graph, batch.rows(), &self.keys, &self.found);
-        Ok(())
-    }
-}
-
 impl Predictions<'_> {
     /// Scores the next record, or returns `None` after the last.
     pub fn next_record(&mut self) -> Result<Option<Prediction<'_>>> {
@@ -209,7 +151,7 @@ impl Predictions<'_> {
 
     /// For each column that a hashed table reads, how many of its values so far training never saw.
     pub fn unseen(&self) -> Vec<Unseen> {
-        self.sparse_rows.unseen.report()
+        self.scorer.unseen()
     }
 
     /// Like `next_record`, but also returns the record's values in the kept columns.
@@ -224,30 +166,8 @@ impl Predictions<'_> {
         let (row, chunk) = (self.next_row, self.stream.chunk());
         self.next_row += 1;
         self.records += 1;
-        let (loss, width) =
-            (self.predictor.model.graph().loss, self.outputs.len() / chunk.batch.rows());
-        let mut outputs = &self.outputs[row * width..][..width];
-        if loss == Loss::InBatch {
-            // The row was scored against every row of the batch. Only its own pair is wanted.
-            outputs = &outputs[row..=row];
-        }
-        if !outputs.iter().all(|output| output.is_finite()) {
-            return Err(Error::NonFiniteScore { record: self.records });
-        }
-        self.probabilities.clear();
-        match loss {
-            Loss::SquaredError | Loss::InBatch => self.probabilities.push(outputs[0]),
-            _ => self
-                .probabilities
-                .extend(loss.probabilities(outputs).map(|probability| probability as f32)),
-        }
-        let prediction = match self.probabilities[..] {
-            [score] | [_, score] => Prediction::Score(score),
-            _ => Prediction::Class {
-                best: loss.best_class(outputs),
-                probabilities: &self.probabilities,
-            },
-        };
+        let prediction =
+            self.scorer.prediction(row).ok_or(Error::NonFiniteScore { record: self.records })?;
         Ok(Some((prediction, &chunk.kept[row * self.keep.len()..][..self.keep.len()])))
     }
 
@@ -258,21 +178,7 @@ impl Predictions<'_> {
         if !self.stream.advance()? {
             return Ok(false);
         }
-        let batch = &self.stream.chunk().batch;
-        self.sparse_rows.look_up(batch)?;
-        let graph = self.predictor.model.graph();
-        let parameter = |table: usize| match graph.lookup_of[table] {
-            Some(_) => self.sparse_rows.found[table].values.as_slice(),
-            None => self.predictor.dense[table].as_slice(),
-        };
-        let parameters: Vec<&[f32]> = (0..graph.parameters.len()).map(parameter).collect();
-        let inputs = Inputs {
-            batch,
-            parameters: &parameters,
-            keys: &self.sparse_rows.keys,
-            mode: Mode::Testing,
-        };
-        self.network.forward(inputs)?.clone_into(&mut self.outputs);
+        self.scorer.score(&self.stream.chunk().batch)?;
         (self.next_row, self.has_ended) = (0, false);
         Ok(true)
     }
