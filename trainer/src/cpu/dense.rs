@@ -2,7 +2,7 @@
 
 use super::buffer::Buffer;
 use super::matrix::{Matrix, MatrixMut, add_rows, set, transpose};
-use super::{BackwardContext, Layer, LayerContext};
+use super::{BackwardContext, Layer, LayerContext, Mode};
 use crate::model::Dense;
 
 /// A fully connected node, with scratch memory for transposing a small batch.
@@ -25,8 +25,11 @@ impl Layer for DenseLayer {
         if let Some(weight) = self.dense.weight {
             let (input, weight) =
                 (&ctx.node_outputs[self.dense.input], Matrix::new(ctx.parameter(weight), width));
+            // A sample's score must not depend on the size of its batch. A single output is always
+            // computed by the same dot product.
+            let is_in_order = matches!(ctx.inputs.mode, Mode::Testing) && width > 1;
             if 4 * rows > width {
-                let target = MatrixMut::new(output, rows).adding(true);
+                let target = MatrixMut::new(output, rows).adding(true).in_order(is_in_order);
                 target.multiply_parallel(
                     ctx.threads,
                     Matrix::new(input, rows),
@@ -38,8 +41,16 @@ impl Layer for DenseLayer {
                     self.scratch.resize_into_parts([input.len(), output.len()]);
                 transpose(input, rows, columns, set);
                 let columns = Matrix::new(columns, input.len() / rows);
-                MatrixMut::new(product, width).multiply_parallel(ctx.threads, weight, columns);
-                transpose(product, width, output, |sum, value| *sum += value);
+                if is_in_order {
+                    // The sums begin with the bias, as those of a large batch do.
+                    transpose(output, rows, product, set);
+                    let target = MatrixMut::new(product, width).adding(true).in_order(true);
+                    target.multiply_parallel(ctx.threads, weight, columns);
+                    transpose(product, width, output, set);
+                } else {
+                    MatrixMut::new(product, width).multiply_parallel(ctx.threads, weight, columns);
+                    transpose(product, width, output, |sum, value| *sum += value);
+                }
             }
         }
         self.dense.activation.forward_parallel(ctx.threads, output);

@@ -17,6 +17,8 @@ const MAX_PIECES: usize = 16;
 const MAX_DEPTH: usize = 512;
 /// `gemm` computes a target of up to this many values by dot products, if the factors allow that.
 const MAX_DOT_PRODUCTS: usize = 256;
+/// `gemm` adds up to this many terms straight to the target, instead of summing them first.
+const MAX_SHALLOW_DEPTH: usize = 2;
 
 /// One dimension of a matrix: its length, and the distance in values between neighbours along it.
 #[derive(Clone, Copy)]
@@ -39,6 +41,7 @@ pub(super) struct MatrixMut<'a> {
     start: *mut f32,
     axes: [Axis; 2],
     adds: bool,
+    is_in_order: bool,
     borrowed: PhantomData<&'a mut [f32]>,
 }
 
@@ -78,12 +81,24 @@ impl<'a> MatrixMut<'a> {
     /// The product replaces `values`, which are `rows` rows, one after the other.
     pub fn new(values: &'a mut [f32], rows: usize) -> Self {
         let axes = row_after_row(values.len(), rows);
-        Self { start: values.as_mut_ptr(), axes, adds: false, borrowed: PhantomData }
+        Self {
+            start: values.as_mut_ptr(),
+            axes,
+            adds: false,
+            is_in_order: false,
+            borrowed: PhantomData,
+        }
     }
 
     /// Chooses whether the product is added to the values, or replaces them.
     pub fn adding(self, adds: bool) -> Self {
         Self { adds, ..self }
+    }
+
+    /// Chooses whether every sum adds its terms one after the other, as those of a large product
+    /// do. A value's bits then do not depend on how many rows and columns the target has.
+    pub fn in_order(self, is_in_order: bool) -> Self {
+        Self { is_in_order, ..self }
     }
 
     /// Splits the matrix into runs of `len` columns. The last run may be shorter.
@@ -120,13 +135,67 @@ impl<'a> MatrixMut<'a> {
         };
         let ([rows, columns], depth) = (self.axes.map(|axis| axis.len), left.axes[1].len);
         let has_contiguous_terms = left.axes[1].stride == 1 && right.axes[0].stride == 1;
-        if has_contiguous_terms && (rows * columns <= MAX_DOT_PRODUCTS || rows.min(columns) == 1) {
+        let is_vector = rows.min(columns) == 1;
+        let suits_dot_products =
+            has_contiguous_terms && (rows * columns <= MAX_DOT_PRODUCTS || is_vector);
+        if suits_dot_products && !self.is_in_order {
             return self.multiply_by_dot_products(left, right);
         }
+        // For these shapes `gemm` has special kernels, which add in another order.
+        let is_special = suits_dot_products || is_vector || depth <= MAX_SHALLOW_DEPTH;
         for terms in runs_of_terms(depth) {
-            self.call_gemm(left.part(1, terms.clone()), right.part(0, terms));
+            let (left, right) = (left.part(1, terms.clone()), right.part(0, terms));
+            if self.is_in_order && is_special {
+                self.multiply_term_by_term(left, right);
+            } else {
+                self.call_gemm(left, right);
+            }
             self.adds = true;
         }
+    }
+
+    /// Gives the bits of `gemm`'s general kernel for any shape. The shapes must agree.
+    #[allow(unsafe_code)]
+    fn multiply_term_by_term(&mut self, left: Matrix<'_>, right: Matrix<'_>) {
+        /// This many sums advance together, so that none waits for its previous term.
+        const SUMS: usize = 8;
+        let [rows, columns] = self.axes;
+        let (rows, columns, left, right) = if rows.len >= columns.len {
+            (rows, columns, left, right)
+        } else {
+            (columns, rows, right.transposed(), left.transposed())
+        };
+        let terms = left.axes[1];
+        let span = (terms.len - 1) * terms.stride + 1;
+        with_widest_simd(
+            #[inline(always)]
+            || {
+                for first in (0..rows.len).step_by(SUMS) {
+                    let lefts: [&[f32]; SUMS] = std::array::from_fn(|offset| {
+                        let row = (first + offset).min(rows.len - 1);
+                        &left.values[row * left.axes[0].stride..][..span]
+                    });
+                    for column in 0..columns.len {
+                        let factors = &right.values[column * right.axes[1].stride..];
+                        let mut sums = [0.0f32; SUMS];
+                        for term in 0..terms.len {
+                            let factor = factors[term * right.axes[0].stride];
+                            for (sum, left) in sums.iter_mut().zip(lefts) {
+                                *sum = left[term * terms.stride].mul_add(factor, *sum);
+                            }
+                        }
+                        for (row, sum) in (first..rows.len).zip(sums) {
+                            // SAFETY: the row and the column are within the target, whose values
+                            // are borrowed uniquely.
+                            let target = unsafe {
+                                &mut *self.start.add(row * rows.stride + column * columns.stride)
+                            };
+                            *target = if self.adds { *target + sum } else { sum };
+                        }
+                    }
+                }
+            },
+        );
     }
 
     /// The shapes must agree, and the terms of each sum must lie side by side in both factors.

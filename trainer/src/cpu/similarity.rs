@@ -70,7 +70,9 @@ impl Layer for AllPairs {
     fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
         let (rows, batch) = (ctx.rows(), ctx.inputs.batch);
         let [left, right] = self.0.inputs.map(|input| Matrix::new(&ctx.node_outputs[input], rows));
-        MatrixMut::new(output, rows).multiply_parallel(ctx.threads, left, right.transposed());
+        let target =
+            MatrixMut::new(output, rows).in_order(matches!(ctx.inputs.mode, Mode::Testing));
+        target.multiply_parallel(ctx.threads, left, right.transposed());
         let corrections: Vec<f32> = match ctx.inputs.mode {
             Mode::Training { .. } => batch.item_counts.iter().copied().map(libm::logf).collect(),
             Mode::Testing => vec![0.0; rows],
