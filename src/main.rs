@@ -16,6 +16,7 @@ mod predict;
 mod pserver;
 mod results;
 mod scratch;
+mod serve;
 mod soak;
 mod status;
 mod token;
@@ -63,10 +64,12 @@ enum Command {
     Pserver(pserver::Flags),
     /// Show where a live job stands, which rank is slowest, and whom its step waits for
     Status(status::Flags),
-    /// Print a new token for a job, or the one that only reads its metrics
+    /// Print a new token for a job, or one that only reads its metrics or only calls `serve`
     Token(token::Flags),
     /// Score data with a saved model, a line for each record
     Predict(predict::Flags),
+    /// Score JSON records with a saved model over HTTP, by KServe's V1 protocol
+    Serve(serve::Flags),
     /// Write a model file, or a Python job's tables, from checkpoints, or convert a model for PaddlePaddle
     Export(export::Flags),
     /// Measure the network as training uses it
@@ -124,6 +127,7 @@ fn run(command: Command, output: &Output) -> Result<(), Failure> {
         Command::Status(flags) => status::run(flags, output),
         Command::Token(flags) => token::run(flags, output),
         Command::Predict(flags) => predict::run(flags, output),
+        Command::Serve(flags) => serve::run(flags, output),
         Command::Export(flags) => export::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),
         Command::Soak(flags) => soak::run(flags, output),

@@ -66,13 +66,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         threads: flags.trainer_count,
     })?;
     let classes = predictor.classes();
-    match classes {
-        [_, positive] => tracing::info!("each score is the probability of {positive:?}"),
-        [_, _, _, ..] if flags.probabilities => {
-            tracing::info!("the probabilities are those of {classes:?}")
-        }
-        _ => {}
-    }
+    log_classes(classes, flags.probabilities);
     let table = TableOptions { has_probabilities: flags.probabilities };
     if let Some(path) = &flags.output {
         predictions.write_file(path, table)?;
@@ -95,6 +89,17 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     }
     log_unseen(&predictions.unseen());
     Ok(())
+}
+
+/// Says which classes the scores are the probabilities of.
+pub fn log_classes(classes: &[String], has_probabilities: bool) {
+    match classes {
+        [_, positive] => tracing::info!("each score is the probability of {positive:?}"),
+        [_, _, _, ..] if has_probabilities => {
+            tracing::info!("the probabilities are those of {classes:?}")
+        }
+        _ => {}
+    }
 }
 
 fn log_unseen(columns: &[Unseen]) {

@@ -1,4 +1,4 @@
-//! `outrigger token`: makes a job's token, or derives the one that reads its metrics.
+//! `outrigger token`: makes a job's token, or derives one that reads its metrics or calls `serve`.
 
 use std::path::PathBuf;
 
@@ -15,17 +15,23 @@ pub struct Flags {
     /// Print the token that only reads this job's metrics, for Prometheus's `credentials_file`
     #[arg(long)]
     metrics: bool,
-    /// With --metrics, a file with the job's token [default: $OUTRIGGER_TOKEN, or else this user's own]
+    /// Print the token that only asks `outrigger serve` for scores
+    #[arg(long, conflicts_with = "metrics")]
+    serve: bool,
+    /// With --metrics or --serve, a file with the job's token [default: $OUTRIGGER_TOKEN, or else this user's own]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    let secret = || Token::find(flags.token_file.as_deref()).map(|token| token.secret());
     let token = if flags.metrics {
-        metrics::scrape_token(&Token::find(flags.token_file.as_deref())?.secret())
+        metrics::scrape_token(&secret()?)
+    } else if flags.serve {
+        outrigger_serve::bearer_token(&secret()?)
     } else if flags.token_file.is_some() {
         return Err(Failure::usage(
-            "--token_file is only read, with --metrics; to store a new token, redirect the output",
+            "--token_file is only read, with --metrics or --serve; to store a new token, redirect the output",
         ));
     } else {
         Secret::random_token()

@@ -1,5 +1,6 @@
-//! `outrigger predict`, on models whose weights are known.
+//! `outrigger predict` and `outrigger serve`, on models whose weights are known.
 
+mod serve;
 #[allow(dead_code, reason = "these tests start no processes that they must look for")]
 mod watched;
 

@@ -36,6 +36,8 @@ mod trainer;
 mod weights;
 
 #[doc(hidden)]
+pub use self::{data::BadRecord, predict::RecordScorer};
+#[doc(hidden)]
 pub use self::{
     data::{ClassCount, DataOptions, Decimal, Delimiter, Scaling},
     error::{Error, Location, Result},

@@ -25,7 +25,7 @@ pub mod values;
 
 pub use background::BackgroundPserver;
 pub use interfaces::interface_addresses;
-pub use network::{Connection, Listener, every_address};
+pub use network::{Connection, HttpListener, Listener, every_address};
 pub use nodelist::MAX_COUNT;
 pub use pserver::{BoundPserver, PserverConfig};
 pub use rank::{EmbeddedPserver, RankConfig};

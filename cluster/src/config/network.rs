@@ -49,6 +49,18 @@ pub struct Listener {
     pub connection: Connection,
 }
 
+/// Where a process that is no member of a job listens for HTTP, and whom it accepts there.
+#[derive(Clone, Debug)]
+pub struct HttpListener {
+    /// The address to listen on. By default loopback.
+    pub host: Option<String>,
+    pub port: u16,
+    /// Ask for no token, also beyond loopback.
+    pub insecure: bool,
+    /// A file with the job's token. Without one, see [`Token::find`].
+    pub token_file: Option<PathBuf>,
+}
+
 impl Connection {
     pub const DEFAULT_RECONNECT_SECONDS: u64 = 600;
     pub const DEFAULT_SPIN_US: u16 = 500;
@@ -132,6 +144,27 @@ impl Listener {
             options.permit(address)?;
         }
         Metrics::serve(&addresses, if self.insecure { None } else { options.secret })
+    }
+}
+
+impl HttpListener {
+    /// The address to listen on, and the secret from which the callers' tokens are derived. An
+    /// insecure listener has no secret.
+    pub fn resolve(&self) -> Result<(SocketAddr, Option<Secret>), Failure> {
+        let mut options = Options::new(TransportKind::Tcp.open()?, "http");
+        options.insecure = self.insecure;
+        if !self.insecure {
+            options.secret = Some(Token::find(self.token_file.as_deref())?.secret());
+        }
+        let host = parse_host(self.host.as_deref().unwrap_or("127.0.0.1"), self.port)?;
+        let first = host.resolve().and_then(|resolved| {
+            resolved.into_iter().next().ok_or_else(|| io::Error::other("the name has no address"))
+        });
+        let address = first.map_err(|cause| {
+            Failure::usage(format_args!("cannot listen on {host}: {cause}; check {HOST}"))
+        })?;
+        options.permit(address)?;
+        Ok((address, options.secret))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Turns a request's bytes into those of its response. No I/O, no clock.
 
+use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use httparse::{Request, Status};
@@ -13,6 +14,8 @@ const TOKEN_PURPOSE: &str = "read metrics";
 pub const MAX_REQUEST: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text";
+const OPEN_METRICS_CONTENT_TYPE: &str =
+    "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// The `/metrics` endpoint: checks a request and its token, and encodes the registry.
 pub struct Endpoint {
@@ -38,6 +41,32 @@ pub enum ResponseKind {
 /// The token with which a scraper reads the metrics of the job that has `secret`.
 pub fn scrape_token(secret: &Secret) -> String {
     secret.derive_token(TOKEN_PURPOSE)
+}
+
+/// Whether an `Authorization` header holds the [`scrape_token`] of `secret`.
+pub fn has_scrape_token(secret: &Secret, authorization: &[u8]) -> bool {
+    has_bearer_token(secret, TOKEN_PURPOSE, authorization)
+}
+
+/// Whether an `Authorization` header holds the token that `secret` derives for `purpose`.
+pub fn has_bearer_token(secret: &Secret, purpose: &str, authorization: &[u8]) -> bool {
+    authorization.split_at_checked("Bearer ".len()).is_some_and(|(scheme, token)| {
+        scheme.eq_ignore_ascii_case(b"Bearer ") && secret.has_derived(purpose, token.trim_ascii())
+    })
+}
+
+/// Encodes the metrics in the form that an `Accept` header asks for. Returns the content type and
+/// the text.
+pub fn encode(registry: &Registry, accept: &[u8]) -> Result<(&'static str, String), fmt::Error> {
+    let mut body = String::new();
+    // Prometheus asks for OpenMetrics. `promtool check metrics` reads only the older form.
+    if String::from_utf8_lossy(accept).contains(OPEN_METRICS) {
+        text::encode(&mut body, registry)?;
+        Ok((OPEN_METRICS_CONTENT_TYPE, body))
+    } else {
+        prometheus_text::encode(&mut body, registry)?;
+        Ok((prometheus_text::CONTENT_TYPE, body))
+    }
 }
 
 impl Endpoint {
@@ -73,26 +102,15 @@ impl Endpoint {
         if request.path.and_then(|path| path.split('?').next()) != Some("/metrics") {
             return error_response("404 Not Found", "", "the metrics are at /metrics");
         }
-        // Prometheus asks for OpenMetrics. `promtool check metrics` reads only the older form.
-        let accepted = String::from_utf8_lossy(header(request, "accept"));
         let registry = self.registry.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut body = String::new();
-        let (encoded, content_type) = if accepted.contains(OPEN_METRICS) {
-            (
-                text::encode(&mut body, &registry),
-                format!("{OPEN_METRICS}; version=1.0.0; charset=utf-8"),
-            )
-        } else {
-            (prometheus_text::encode(&mut body, &registry), prometheus_text::CONTENT_TYPE.into())
-        };
-        if encoded.is_err() {
+        let Ok((content_type, body)) = encode(&registry, header(request, "accept")) else {
             return error_response(
                 "500 Internal Server Error",
                 "",
                 "the metrics could not be encoded",
             );
-        }
-        let mut bytes = head("200 OK", "", &content_type, body.len());
+        };
+        let mut bytes = head("200 OK", "", content_type, body.len());
         if request.method == Some("GET") {
             bytes.extend(body.bytes());
         }
@@ -100,12 +118,7 @@ impl Endpoint {
     }
 
     fn is_authorized(&self, authorization: &[u8]) -> bool {
-        let Some(secret) = &self.secret else { return true };
-        let Some((scheme, token)) = authorization.split_at_checked("Bearer ".len()) else {
-            return false;
-        };
-        scheme.eq_ignore_ascii_case(b"Bearer ")
-            && secret.has_derived(TOKEN_PURPOSE, token.trim_ascii())
+        self.secret.as_ref().is_none_or(|secret| has_scrape_token(secret, authorization))
     }
 }
 

@@ -19,7 +19,7 @@ use prometheus_client::registry::Registry;
 
 use crate::{Failure, threads};
 use http::Endpoint;
-pub use http::scrape_token;
+pub use http::{encode, has_bearer_token, has_scrape_token, scrape_token};
 use process::ProcessCollector;
 use server::MetricsServer;
 pub(crate) use server::cannot_listen;
@@ -32,13 +32,18 @@ pub struct Metrics {
     registry: Option<Arc<Mutex<Registry>>>,
 }
 
+/// A registry with the metrics that Prometheus expects of every process.
+pub fn process_registry() -> Registry {
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(ProcessCollector::new()));
+    registry
+}
+
 impl Metrics {
     /// Serves on `addresses` until the process ends. With the job's `secret`, every request needs
     /// its [`scrape_token`].
     pub(crate) fn serve(addresses: &[SocketAddr], secret: Option<Secret>) -> Result<Self, Failure> {
-        let mut registry = Registry::default();
-        registry.register_collector(Box::new(ProcessCollector::new()));
-        let registry = Arc::new(Mutex::new(registry));
+        let registry = Arc::new(Mutex::new(process_registry()));
         let server = MetricsServer::bind(addresses, Endpoint::new(registry.clone(), secret))?;
         let addresses = server.addresses();
         threads::spawn("metrics", || server.run())?;

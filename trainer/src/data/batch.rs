@@ -45,7 +45,7 @@ impl Batch {
         floats * size_of::<f32>() + (self.keys.len() + self.field_ends.len()) * size_of::<u64>()
     }
 
-    pub(super) fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.labels.clear();
         self.sample_weights.clear();
         self.numbers.clear();

@@ -75,6 +75,8 @@ pub(crate) use self::sampler::{Order, Position, Sampler};
 pub use self::settings::{ClassCount, Decimal, Delimiter, Scaling};
 pub(crate) use self::share::Share;
 pub(crate) use self::stream::{BatchStream, ScoringInput};
+pub use self::table::BadRecord;
+pub(crate) use self::table::JsonReader;
 #[cfg(feature = "parquet")]
 pub(crate) use self::value::OutputType;
 pub(crate) use self::value::key::MISSING_KEY;

@@ -6,6 +6,7 @@
 mod output;
 #[cfg(feature = "parquet")]
 mod parquet_output;
+mod records;
 mod scorer;
 mod unseen;
 mod writer;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use self::output::TableOptions;
+pub use self::records::RecordScorer;
 use self::scorer::BatchRows;
 pub use self::scorer::Prediction;
 pub(crate) use self::scorer::Scorer;

@@ -23,6 +23,8 @@ pub(super) struct RowConverter<'a> {
     schema: &'a Schema,
     pub purpose: Purpose,
     pub plan: ReadPlan,
+    /// Whether errors say how to mend a file or its options. A request has neither.
+    pub gives_remedies: bool,
     /// The fast path of each column of the schema, if it has one.
     fast_columns: Vec<Option<FastColumn>>,
     /// The profile's columns that no fast path counts, each with its field.
@@ -37,6 +39,7 @@ struct PlacedColumn<'a> {
     column: &'a Column,
     index: usize,
     field: usize,
+    gives_remedies: bool,
 }
 
 impl<'a> RowConverter<'a> {
@@ -58,7 +61,15 @@ impl<'a> RowConverter<'a> {
         let fast_columns = schema.columns.iter().zip(&plan.fields).map(fast_column).collect();
         let profiled_apart =
             (0..).zip(profiled).filter_map(|(index, field)| Some((index, field?))).collect();
-        Self { schema, purpose, plan, fast_columns, profiled_apart, spelling: Vec::new() }
+        Self {
+            schema,
+            purpose,
+            plan,
+            gives_remedies: true,
+            fast_columns,
+            profiled_apart,
+            spelling: Vec::new(),
+        }
     }
 
     /// Fills the empty `record` from `row`. Adds all of the row's values to `profile`, even if the
@@ -84,6 +95,13 @@ impl<'a> RowConverter<'a> {
         }
         record.kept.extend(self.plan.kept.iter().map(|&field| kept_value(row, field)));
         outcome
+    }
+
+    /// The index of the first column whose value `convert` refuses in this row.
+    pub fn first_bad_column(&mut self, row: &impl RowValues) -> Option<usize> {
+        let mut record = Record::default();
+        (0..self.schema.columns.len())
+            .find(|&index| self.convert_column(row, index, &mut record).is_err())
     }
 
     /// Converts and profiles the columns from `first` on, up to one that needs the general path.
@@ -124,7 +142,8 @@ impl<'a> RowConverter<'a> {
         let Some(field) = self.plan.fields[index] else {
             return self.add_missing_value(column, index, record);
         };
-        let (placed, value) = (PlacedColumn { column, index, field }, row.value(field));
+        let placed = PlacedColumn { column, index, field, gives_remedies: self.gives_remedies };
+        let value = row.value(field);
         match column.role {
             Role::Number if column.length.is_none() => {
                 record.numbers.push(self.number(value, placed)?)
@@ -159,7 +178,9 @@ impl<'a> RowConverter<'a> {
             }
             Role::Category if column.id_limit.is_none() => record.keys.push(key::MISSING_KEY),
             Role::Category => {
-                self.bounded_id(Value::Null, PlacedColumn { column, index, field: 0 }, record)?
+                let placed =
+                    PlacedColumn { column, index, field: 0, gives_remedies: self.gives_remedies };
+                self.bounded_id(Value::Null, placed, record)?
             }
             _ => {}
         }
@@ -194,7 +215,7 @@ impl<'a> RowConverter<'a> {
         match value.time(self.plan.locale) {
             Parsed::Value(time) => Ok(self.schema.scaling.apply(time.seconds())),
             Parsed::Missing => Ok(f64::NAN),
-            Parsed::Ambiguous => Err(ambiguous_date(value)),
+            Parsed::Ambiguous => Err(ambiguous_date(value, placed)),
             Parsed::Other => Err(placed.mismatch("times", value, remedy())),
         }
     }
@@ -326,7 +347,12 @@ impl PlacedColumn<'_> {
     #[cold]
     fn mismatch(self, kind: &str, value: Value<'_>, remedy: impl Display) -> RowError {
         let (title, value) = (self.column.title(self.index), quoted(value.to_string()));
-        RowError::BadLine(format!("column {title} holds {kind}, but here it is {value}; {remedy}"))
+        let problem = format!("column {title} holds {kind}, but here it is {value}");
+        RowError::BadLine(if self.gives_remedies {
+            format!("{problem}; {remedy}")
+        } else {
+            problem
+        })
     }
 }
 
@@ -379,7 +405,10 @@ fn not_a_number(parsed: Parsed<f64>, value: Value<'_>, placed: PlacedColumn<'_>)
 }
 
 #[cold]
-fn ambiguous_date(value: Value<'_>) -> RowError {
+fn ambiguous_date(value: Value<'_>, placed: PlacedColumn<'_>) -> RowError {
+    if !placed.gives_remedies {
+        return placed.mismatch("dates, written as in 2024-01-31", value, "");
+    }
     RowError::Fatal(format!(
         "the date {} does not say which of its numbers is the day; write dates as in 2024-01-31, \
          or name the column in {IGNORE}",
@@ -389,7 +418,7 @@ fn ambiguous_date(value: Value<'_>) -> RowError {
 
 fn key_error(why: KeyError, value: Value<'_>, placed: PlacedColumn<'_>) -> RowError {
     match why {
-        KeyError::AmbiguousDate => ambiguous_date(value),
+        KeyError::AmbiguousDate => ambiguous_date(value, placed),
         KeyError::List => placed.mismatch(
             "one category",
             value,

@@ -5,6 +5,7 @@ mod convert;
 mod delimited;
 mod fast_path;
 mod header;
+mod json;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod placement;
@@ -17,6 +18,8 @@ mod slots;
 use std::path::Path;
 
 use self::delimited::DelimitedRows;
+pub use self::json::BadRecord;
+pub(crate) use self::json::JsonReader;
 #[cfg(feature = "parquet")]
 use self::parquet::ParquetFile;
 use self::plan::ReadPlan;
