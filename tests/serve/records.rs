@@ -37,14 +37,14 @@ fn mixed_model() -> Workspace {
 /// The same record as a line of CSV and as JSON, in which the rows spell their values in several
 /// ways.
 fn mixed_row(row: usize) -> (String, Value) {
-    let age = (row % 11 != 0).then_some(row as f64 * 0.37);
-    let (user, is_member) = (9_007_199_254_740_990 + row % 17, row % 4 == 0);
+    let age = (!row.is_multiple_of(11)).then_some(row as f64 * 0.37);
+    let (user, is_member) = (9_007_199_254_740_990 + row % 17, row.is_multiple_of(4));
     let (city, day) =
         (["Köln", "Oslo", "", "007"][row % 7 % 4], format!("2024-01-{}", 10 + row % 20));
     let tags = &["red", "7", "blue"][..row % 5 % 4];
     let age_text = age.map_or(String::new(), |age| age.to_string());
     let line = format!("{age_text},{user},{city},{is_member},{day},{}", tags.join(" "));
-    let record = if row % 2 == 0 {
+    let record = if row.is_multiple_of(2) {
         let city = (!city.is_empty()).then_some(city);
         json!({"age": age, "user": user, "city": city, "member": is_member, "day": day, "tags": tags})
     } else {
