@@ -14,7 +14,6 @@ use self::time::{DateOrder, Time};
 /// One cell of a table, with the type that its file declares. Every format of table is read as
 /// these values.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[cfg_attr(not(feature = "parquet"), expect(dead_code))]
 pub(crate) enum Value<'a> {
     Null,
     Boolean(bool),
