@@ -86,7 +86,8 @@ impl RedundantFolder {
         Ok(None)
     }
 
-    /// The versions whose own files are there, and any newer version whose own file parity covers.
+    /// The versions whose own files are there, or are covered by parity. Only a folder's first
+    /// checkpoint and a job's last have such parity.
     pub fn versions(&self) -> Result<BTreeSet<u64>, Error> {
         let listing = self.list().map_err(Error::disk("list", self.path()))?;
         let names = Vec::from_iter(listing.files.keys().filter_map(|name| FileName::parse(name)));
@@ -96,9 +97,14 @@ impl RedundantFolder {
                 versions.insert(version);
             }
         }
-        for &name in &names {
-            if let FileName::Parity { version, .. } = name
-                && versions.last().is_none_or(|&newest| version > newest)
+        let parities = Vec::from_iter(names.iter().filter_map(|&name| match name {
+            FileName::Parity { version, .. } => Some((version, name)),
+            _ => None,
+        }));
+        let first = parities.iter().map(|&(version, _)| version).min();
+        for (version, name) in parities {
+            if (Some(version) == first || versions.last().is_none_or(|&newest| version > newest))
+                && !versions.contains(&version)
                 && self.covers(name, FileName::Checkpoint(version))?
             {
                 versions.insert(version);
