@@ -309,6 +309,9 @@ fn summary(report: &TrainingReport, options: &Options) -> String {
     if report.skipped_lines > 0 {
         lines.push(format!("Skipped {} bad line(s).", report.skipped_lines));
     }
+    if let Some(pass) = report.best_pass {
+        lines.push(format!("Kept the model of pass {pass}, which tested best."));
+    }
     if test.samples > 0 {
         lines.push(format!("On {} test samples: {}.", test.samples, figures(test)));
     }

@@ -1,5 +1,6 @@
 //! Whole jobs of real processes, started in any order, killed, stopped and run again.
 
+mod best_pass;
 mod inputs;
 mod job;
 mod large_tables;

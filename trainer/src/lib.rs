@@ -10,6 +10,7 @@
 
 mod backend;
 mod batch_source;
+mod best_pass;
 mod checked_inputs;
 mod cpu;
 mod cuda;

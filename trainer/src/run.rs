@@ -7,6 +7,7 @@ use std::path::Path;
 use outrigger_pserver::{Client, Resume};
 
 use crate::batch_source::BatchSource;
+use crate::best_pass::BestPass;
 use crate::data::{Dataset, Order};
 use crate::engine::Engine;
 use crate::error::{Error, Location, Result};
@@ -116,7 +117,7 @@ impl JobRunner<'_> {
         mut recovery: Option<Recovery>,
     ) -> Result<TrainingReport> {
         loop {
-            match self.train(&resume, recovery).and_then(|()| self.save_and_test()) {
+            match self.train(&resume, recovery).and_then(|state| self.save_and_test(state)) {
                 Err(Error::Pserver(outrigger_pserver::Error::StartOver)) => {
                     resume = self.client.resume()?;
                     recovery = Some(Recovery::StartedOver);
@@ -127,7 +128,8 @@ impl JobRunner<'_> {
     }
 
     /// Loads the starting model if need be, and trains from `resume` to the end of the last pass.
-    fn train(&mut self, resume: &Resume, recovery: Option<Recovery>) -> Result<()> {
+    /// Returns the final state of the worker's first rank.
+    fn train(&mut self, resume: &Resume, recovery: Option<Recovery>) -> Result<RankState> {
         let Trainer { options, settings, model, train_sets, stop_request, .. } = self.trainer;
         let states = [&resume.state].into_iter().chain(&resume.further_states);
         let mut states =
@@ -158,16 +160,20 @@ impl JobRunner<'_> {
             looks_ahead: options.looks_ahead,
             reported: self.client.stats(),
         };
-        while !resume.finished && states[0].passes_done() < settings.passes {
+        while !resume.finished
+            && states[0].passes_done() < settings.passes
+            && !training.must_stop_early(self.client, &mut states)?
+        {
             training.finish_pass(self.client, &mut self.engine, &mut states, self.observe)?;
             // Until this worker pushes again, a restart comes back to this point.
             let pass = states[0].passes_done();
             self.save_pass(pass)?;
             if pass < settings.passes {
-                match self.test(pass) {
-                    Err(error @ Error::NonFiniteScore { .. }) => tracing::warn!("{error}"),
-                    Err(error) => return Err(error),
-                    Ok(_) => {}
+                self.test_pass(pass, &mut states[0].best)?;
+                if let Some(patience) = settings.patience {
+                    let best_pass = states[0].best.as_ref().map_or(0, |best| best.pass);
+                    let goes_on = options.worker == 0 && pass - best_pass < patience;
+                    training.send_decision(self.client, &mut states, goes_on)?;
                 }
             }
         }
@@ -175,7 +181,63 @@ impl JobRunner<'_> {
             self.client.finish(|| state.encode())?;
         }
         report_recovery(&mut training.reported, self.client, self.trainer.steps(), self.observe);
+        Ok(states.swap_remove(0))
+    }
+
+    /// Tests a pass that need not be the last, and keeps its model if it is the `best` so far.
+    fn test_pass(&mut self, pass: u64, best: &mut Option<BestPass>) -> Result<()> {
+        let metrics = match self.test(pass) {
+            Err(error @ Error::NonFiniteScore { .. }) => {
+                tracing::warn!("{error}");
+                return Ok(());
+            }
+            tested => tested?,
+        };
+        if self.is_best(&metrics, best.as_ref())? {
+            let Trainer { folder, options, .. } = self.trainer;
+            self.save(&BestPass::path(folder))?;
+            *best = Some(BestPass::record(pass, metrics, folder, options)?);
+        }
         Ok(())
+    }
+
+    /// Whether this rank keeps the best pass, and `metrics` beat those of the `best` so far.
+    fn is_best(&self, metrics: &Metrics, best: Option<&BestPass>) -> Result<bool> {
+        let Trainer { model, options, .. } = self.trainer;
+        let Some(key) = model.spec.training.keep_best.as_ref().filter(|_| options.worker == 0)
+        else {
+            return Ok(false);
+        };
+        if best.is_none() && key.get_ref().merit(metrics).is_none() {
+            let problem = "the test data leaves the metric of `keep_best` undefined, as one class alone does for AUC";
+            return Err(model.refuse(key, problem.into()));
+        }
+        Ok(key.get_ref().improves(metrics, best))
+    }
+
+    /// Saves the best pass's model as the job's model. Returns that pass, and its metrics.
+    fn save_best(&mut self, last_pass: u64, best: Option<BestPass>) -> Result<(u64, Metrics)> {
+        let Trainer { folder, options, settings, .. } = self.trainer;
+        // A job that stops early has already tested its last pass.
+        if last_pass == settings.passes || best.is_none() {
+            match self.test(last_pass) {
+                Err(error @ Error::NonFiniteScore { .. }) if best.is_some() => {
+                    tracing::warn!("{error}")
+                }
+                tested => {
+                    let metrics = tested?;
+                    if self.is_best(&metrics, best.as_ref())? {
+                        self.save(&options.model_path())?;
+                        return Ok((last_pass, metrics));
+                    }
+                }
+            }
+        } else {
+            tracing::info!("stopped early, after pass {last_pass} of {}", settings.passes);
+        }
+        let best = best.expect("the first pass with a metric is the best so far");
+        best.publish(folder, options)?;
+        Ok((best.pass, best.metrics))
     }
 
     /// Saves an intermediate model, if one is due after `pass`. A failure to write is only a
@@ -221,13 +283,18 @@ impl JobRunner<'_> {
 
     /// Saves and tests the final weights. They are checkpointed by now, so a failure here loses no
     /// training.
-    fn save_and_test(&mut self) -> Result<TrainingReport> {
+    fn save_and_test(&mut self, state: RankState) -> Result<TrainingReport> {
         let Trainer { options, settings, train_sets, test_set, .. } = self.trainer;
         let totals = self.client.pull(&[])?;
-        if options.worker == 0 {
+        let (best_pass, test) = if options.worker > 0 {
+            (None, self.test(settings.passes)?)
+        } else if settings.keep_best.is_some() {
+            let (pass, metrics) = self.save_best(state.passes_done(), state.best)?;
+            (Some(pass), metrics)
+        } else {
             self.save(&options.model_path())?;
-        }
-        let test = self.test(settings.passes)?;
+            (None, self.test(settings.passes)?)
+        };
         let stats = self.client.stats();
         Ok(TrainingReport {
             steps: totals.updates,
@@ -244,6 +311,7 @@ impl JobRunner<'_> {
             damaged_frames: stats.damaged_frames,
             seconds_lost: stats.time_lost.as_secs_f64(),
             test,
+            best_pass,
         })
     }
 }

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::path::Path;
 
+use crate::best_pass::Criterion;
 use crate::cpu::arithmetic;
 use crate::data::Files;
 use crate::error::{Error, Result};
@@ -25,9 +26,11 @@ pub(crate) mod keys {
     pub const CONFIG: &str = "--config";
     pub const ENCODING: &str = "--encoding";
     pub const INIT_MODEL_PATH: &str = "--init_model_path";
+    pub const KEEP_BEST: &str = "training.keep_best";
     pub const MISSING_PARAMETER: &str = "--load_missing_parameter_strategy";
     pub const OWN_DATA: &str = "--own_data";
     pub const PASSES: &str = "--num_passes";
+    pub const PATIENCE: &str = "training.patience";
     pub const SEED: &str = "--seed";
     pub const TEST_DATA: &str = "--test_data";
     /// Stored inside the value of [`USE_GPU`].
@@ -44,6 +47,8 @@ pub(crate) type Pairs = Vec<(String, String)>;
 pub(crate) struct Settings {
     pub passes: u64,
     pub batch_size: usize,
+    pub keep_best: Option<Criterion>,
+    pub patience: Option<u64>,
     /// The settings that every rank must agree on. Their size does not grow with the number of
     /// files.
     pub shared: Pairs,
@@ -63,6 +68,8 @@ impl Settings {
             Some(size) => size.get() as usize,
             None => model.spec.training.batch_size.get() as usize,
         };
+        let keep_best = model.spec.training.keep_best.as_ref().map(|it| *it.get_ref());
+        let patience = model.spec.training.patience.as_ref().map(|it| it.get_ref().get());
         let pairs = [
             // The model file is compared first, since it supplies the defaults of other settings.
             (keys::CONFIG, digest(&model.keys)),
@@ -73,6 +80,8 @@ impl Settings {
             (keys::BATCH_SIZE, batch_size.to_string()),
             (keys::INIT_MODEL_PATH, start_identity.unwrap_or("unset").to_owned()),
             (keys::MISSING_PARAMETER, to_json(&options.missing_parameter)),
+            (keys::KEEP_BEST, keep_best.map_or("unset".into(), |it| to_json(&it))),
+            (keys::PATIENCE, patience.map_or("unset".into(), |it| it.to_string())),
         ];
         let mut shared = Vec::from(pairs.map(|(key, value)| (key.to_owned(), value)));
         shared.extend(options.data.settings());
@@ -84,7 +93,8 @@ impl Settings {
         let mut stored = shared.clone();
         stored.push((keys::USE_GPU.to_owned(), describe_gpus(options.gpus.as_ref())));
 
-        let mut settings = Self { passes, batch_size, shared, stored, paths: Vec::new() };
+        let mut settings =
+            Self { passes, batch_size, keep_best, patience, shared, stored, paths: Vec::new() };
         settings.record_path(keys::CONFIG, &options.model);
         if let Some(path) = &options.init_model {
             settings.record_path(keys::INIT_MODEL_PATH, path);
@@ -190,8 +200,15 @@ mod tests {
     fn a_host_that_rounds_otherwise_is_refused_unless_the_job_names_no_arithmetic() {
         let arithmetic = |name: &str| vec![(keys::ARITHMETIC.to_owned(), name.to_owned())];
         let shared = arithmetic("no fused multiply-add");
-        let ours =
-            Settings { passes: 1, batch_size: 1, shared, stored: Vec::new(), paths: Vec::new() };
+        let ours = Settings {
+            passes: 1,
+            batch_size: 1,
+            keep_best: None,
+            patience: None,
+            shared,
+            stored: Vec::new(),
+            paths: Vec::new(),
+        };
         let refusal = ours.check_published(&arithmetic("fused multiply-add")).unwrap_err();
         assert!(matches!(refusal, Error::OtherArithmetic { .. }), "{refusal}");
         ours.check_published(&[]).unwrap();

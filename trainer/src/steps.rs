@@ -11,6 +11,7 @@ use outrigger_pserver::{Client, Stats, Step};
 use serde::{Deserialize, Serialize};
 
 use crate::batch_source::BatchSource;
+use crate::best_pass::BestPass;
 use crate::data::{PinnedFile, Position};
 use crate::engine::{Engine, StepBatches};
 use crate::error::{Error, Result};
@@ -26,6 +27,12 @@ pub(crate) struct RankState {
     /// The files that this rank alone reads, so that they are checked even if its folder is lost.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_files: Option<Vec<PinnedFile>>,
+    /// Rank 0's best pass so far, if the job keeps that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<BestPass>,
+    /// Whether the previous step was the one in which rank 0 says if the job goes on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    awaits_decision: bool,
 }
 
 impl RankState {
@@ -143,6 +150,31 @@ impl TrainingLoop<'_> {
             self.wait_for_others(client, states)?;
         }
         Ok(())
+    }
+
+    /// Takes a step with no samples, in which rank 0 tells all ranks whether the job `goes_on`.
+    pub fn send_decision(
+        &self,
+        client: &mut Client,
+        states: &mut [RankState],
+        goes_on: bool,
+    ) -> Result<()> {
+        let mut pusher = Pusher::new(self.stop_request);
+        for state in states {
+            let mut step = Step::default();
+            (step.has_more, state.awaits_decision) = (goes_on, true);
+            pusher.push(client, step, state)?;
+        }
+        pusher.stop_if_saved(client)
+    }
+
+    /// Whether the previous step has brought rank 0's decision to stop early.
+    pub fn must_stop_early(&self, client: &mut Client, states: &mut [RankState]) -> Result<bool> {
+        if !states[0].awaits_decision {
+            return Ok(false);
+        }
+        states.iter_mut().for_each(|state| state.awaits_decision = false);
+        Ok(!client.pull(&[])?.has_more)
     }
 
     /// Takes a step with no samples, or begins the next pass if no rank had any for the previous step.

@@ -22,7 +22,7 @@ use crate::folder::Folder;
 use crate::json::to_json;
 use crate::metrics::Metrics;
 use crate::model::{Description, Graph, ModelFile};
-use crate::option_names::TRAIN_DATA;
+use crate::option_names::{TEST_DATA, TRAIN_DATA};
 use crate::options::{ObjectStore, Options};
 use crate::pinned_inputs::PinnedInputs;
 use crate::run_record::RunRecord;
@@ -60,8 +60,11 @@ pub struct TrainingReport {
     pub damaged_frames: u64,
     /// The total time from each lost connection until training was back at the same step.
     pub seconds_lost: f64,
-    /// The result on the test data. It is empty on every rank but 0.
+    /// The saved model's result on the test data. It is empty on every rank but 0.
     pub test: Metrics,
+    /// With `keep_best`, the pass whose model was saved. Only rank 0 knows it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best_pass: Option<u64>,
 }
 
 /// The outcome of [`Trainer::prepare`]: a trainer to run, or the report of a finished job.
@@ -252,6 +255,9 @@ impl Trainer {
         encoding.log();
         let graph = Graph::new(&model, &encoding.layout())?;
         graph.log();
+        if options.worker == 0 {
+            check_criterion(&model, &graph, encoding.classes.len(), &test_files)?;
+        }
         let load_plan = start
             .map(|start| start.plan(&graph, &description, options.missing_parameter))
             .transpose()?;
@@ -466,4 +472,18 @@ fn stored_encoding(description: &Description, mean_weight: f64) -> EncodingSourc
         Weighting::Relative { mean: mean_weight }
     };
     EncodingSource::Given { encoding: &description.encoding, weighting }
+}
+
+/// Refuses a `keep_best` whose metric the tests will not give.
+fn check_criterion(model: &ModelFile, graph: &Graph, classes: usize, tests: &Files) -> Result<()> {
+    let Some(criterion) = &model.spec.training.keep_best else { return Ok(()) };
+    let problem = if tests.is_empty() {
+        format!("`keep_best` compares the passes' tests, so it needs {TEST_DATA}")
+    } else if !criterion.get_ref().applies_to(graph.loss, classes) {
+        let metric = to_json(criterion.get_ref());
+        format!("this model's tests give no {metric}; name another metric in `keep_best`")
+    } else {
+        return Ok(());
+    };
+    Err(model.refuse(criterion, problem))
 }

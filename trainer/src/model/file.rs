@@ -62,13 +62,17 @@ impl ModelFile {
         let as_written = Deserializer::from(document.clone());
         source.nest_children(document.get_mut())?;
         let spec = ModelSpec::deserialize(Deserializer::from(document)).map_err(refuse)?;
+        if let (None, Some(patience)) = (&spec.training.keep_best, &spec.training.patience) {
+            let problem = "`patience` needs `keep_best`, which names the metric to watch";
+            return Err(source.refuse(Some(patience.span()), problem));
+        }
         let mut keys = serde_json::Map::deserialize(as_written).map_err(refuse)?;
         keys.remove("training");
         Ok(Self { spec, keys: keys.into(), source })
     }
 
     /// Makes an error at the line of `value`.
-    pub(super) fn refuse<T>(&self, value: &Spanned<T>, problem: String) -> Error {
+    pub fn refuse<T>(&self, value: &Spanned<T>, problem: String) -> Error {
         self.source.refuse(Some(value.span()), &problem)
     }
 }

@@ -30,7 +30,7 @@ pub use self::export::{Export, ExportFormat, Exported};
 use self::input::InputFile;
 use self::native::{Contents, Safetensors};
 use self::output::OutputFile;
-pub(crate) use self::remote::upload_model;
+pub(crate) use self::remote::{open as open_object, store_error, upload_model};
 pub(crate) use self::saved::SavedModel;
 use self::sources::LiveSource;
 pub use self::start::MissingParameter;

@@ -14,6 +14,7 @@ pub(super) use self::layers::{
 };
 use self::learning::{OptimizerSpec, Regularization, ScheduleSpec};
 pub(super) use self::values::{Count, Width};
+use crate::best_pass::Criterion;
 use crate::data::{DataRequirements, DataSpec, Target};
 
 /// The name of a layer, or of some of the data.
@@ -36,18 +37,22 @@ pub(crate) struct ModelSpec {
     pub(super) loss: LossSpec,
 }
 
-/// The `[training]` table of a model file. A trainer's options override these keys, so the keys are
-/// no part of the model's identity.
+/// The `[training]` table of a model file. Its keys are settings of a job, and no part of the
+/// model's identity.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct TrainingSpec {
     pub num_passes: u64,
     pub batch_size: Count<{ u32::MAX as u64 }>,
+    /// The metric whose best pass gives the job's model.
+    pub keep_best: Option<Spanned<Criterion>>,
+    /// The job ends after this many passes in a row that are not the best.
+    pub patience: Option<Spanned<Count<{ u32::MAX as u64 }>>>,
 }
 
 impl Default for TrainingSpec {
     fn default() -> Self {
-        Self { num_passes: 1, batch_size: Count(128) }
+        Self { num_passes: 1, batch_size: Count(128), keep_best: None, patience: None }
     }
 }
 
