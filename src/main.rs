@@ -5,6 +5,7 @@ mod completions;
 mod demo;
 mod doctor;
 mod drill;
+mod evaluate;
 mod exit;
 mod export;
 mod flags;
@@ -68,6 +69,8 @@ enum Command {
     Token(token::Flags),
     /// Score data with a saved model, a line for each record
     Predict(predict::Flags),
+    /// Measure a saved model on labelled data: AUC, calibration, recall at K and more
+    Evaluate(evaluate::Flags),
     /// Score JSON records with a saved model over HTTP, by KServe's V1 protocol
     Serve(serve::Flags),
     /// Write a model file, or a Python job's tables, from checkpoints, or convert a model for PaddlePaddle
@@ -127,6 +130,7 @@ fn run(command: Command, output: &Output) -> Result<(), Failure> {
         Command::Status(flags) => status::run(flags, output),
         Command::Token(flags) => token::run(flags, output),
         Command::Predict(flags) => predict::run(flags, output),
+        Command::Evaluate(flags) => evaluate::run(flags, output),
         Command::Serve(flags) => serve::run(flags, output),
         Command::Export(flags) => export::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),

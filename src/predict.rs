@@ -102,7 +102,7 @@ pub fn log_classes(classes: &[String], has_probabilities: bool) {
     }
 }
 
-fn log_unseen(columns: &[Unseen]) {
+pub fn log_unseen(columns: &[Unseen]) {
     let share = |Unseen { column, values, unseen }: &Unseen| match values {
         0 => format!("{column:?} has no values"),
         _ => format!("{column:?} {:.1}%", 100.0 * *unseen as f64 / *values as f64),

@@ -1,5 +1,7 @@
 //! `outrigger predict` and `outrigger serve`, on models whose weights are known.
 
+#[path = "predict/evaluate.rs"]
+mod evaluate;
 mod serve;
 #[allow(dead_code, reason = "these tests start no processes that they must look for")]
 mod watched;
@@ -42,6 +44,11 @@ impl Workspace {
 
     /// Gives the example's first dense layer these weights and bias, from a pass folder of Paddle's.
     fn load(&self, example: &str, weight: &[f32], bias: &[f32]) {
+        self.load_with(example, weight, bias, "");
+    }
+
+    /// Like [`load`](Self::load), with more flags for `train`.
+    fn load_with(&self, example: &str, weight: &[f32], bias: &[f32], flags: &str) {
         for (suffix, values) in [("w0", weight), ("wbias", bias)] {
             let header = [0, 4, values.len() as u32, 0].map(u32::to_le_bytes);
             let values: Vec<_> = values.iter().map(|value| value.to_le_bytes()).collect();
@@ -50,7 +57,10 @@ impl Workspace {
                 [header.concat(), values.concat()].concat(),
             );
         }
-        self.train(example, "--init_model_path pass --num_passes 0 --scaling none");
+        self.train(
+            example,
+            format!("--init_model_path pass --num_passes 0 --scaling none {flags}").trim_end(),
+        );
     }
 
     fn scores(&self, file: &str) -> Vec<f64> {

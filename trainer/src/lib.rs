@@ -47,6 +47,7 @@ pub use self::{
     metrics::Metrics,
     model::Override,
     options::{Gpus, ObjectStore, Options},
+    predict::evaluation::{Evaluation, EvaluationOptions, FigureTable},
     predict::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen},
     trainer::{JobLocation, Prepared, Trainer, TrainingReport},
     weights::{Export, ExportFormat, Exported, MissingParameter},

@@ -83,6 +83,15 @@ impl Loss {
         logits.iter().map(move |&logit| libm::exp(f64::from(logit) - log_normalizer))
     }
 
+    /// Returns the logit of the second class, if the outputs are those of a task of two classes.
+    pub fn binary_logit(self, outputs: &[f32]) -> Option<f32> {
+        match (self, outputs) {
+            (Self::Logistic, &[logit]) => Some(logit),
+            (Self::Softmax, &[negative, positive]) => Some(positive - negative),
+            _ => None,
+        }
+    }
+
     /// Returns the most probable class. In a tie, the first class wins.
     pub fn best_class(self, logits: &[f32]) -> usize {
         if self == Self::Logistic {

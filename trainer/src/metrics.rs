@@ -63,7 +63,7 @@ impl MetricsAccumulator {
             wrong_weight: 0.0,
             correct_weight: 0.0,
             loss_sum: 0.0,
-            histogram: ScoreHistogram::new(MAX_SCORES),
+            histogram: ScoreHistogram::default(),
         }
     }
 
@@ -81,13 +81,19 @@ impl MetricsAccumulator {
             self.wrong_weight += weight;
         }
         self.loss_sum += weight * self.loss.of(sample);
-        match (self.loss, outputs) {
-            (Loss::Logistic, &[logit]) => self.histogram.add(logit, label == 1.0, weight),
-            (Loss::Softmax, &[negative, positive]) => {
-                self.histogram.add(positive - negative, label == 1.0, weight)
-            }
-            _ => {}
+        if let Some(logit) = self.loss.binary_logit(outputs) {
+            self.histogram.add(logit, label == 1.0, weight);
         }
+    }
+
+    /// The logits so far. The histogram is empty unless the task has two classes.
+    pub fn histogram(&self) -> &ScoreHistogram {
+        &self.histogram
+    }
+
+    /// Halves the memory of the histogram, at the cost of ties between the closest logits.
+    pub fn shrink(&mut self) {
+        self.histogram.limit_to(self.histogram.counts.len() / 2);
     }
 
     pub fn metrics(&self) -> Metrics {
@@ -107,15 +113,21 @@ impl MetricsAccumulator {
     }
 }
 
-/// The weight of the negative and of the positive samples at each score, from which AUC is
-/// computed.
-struct ScoreHistogram {
-    /// The negative and the positive weight at each score. The key is the score's bits, mapped so
-    /// that keys ascend with the scores.
+/// Two sums for each score. For AUC, they are the weights of the negative and of the positive
+/// samples.
+pub(crate) struct ScoreHistogram {
+    /// The sums at each score. The key is the score's bits, mapped so that keys ascend with the
+    /// scores.
     counts: BTreeMap<u32, [f64; 2]>,
     max_scores: usize,
     /// The number of low bits that were dropped from every key, to stay within `max_scores`.
     dropped_bits: u32,
+}
+
+impl Default for ScoreHistogram {
+    fn default() -> Self {
+        Self::new(MAX_SCORES)
+    }
 }
 
 impl ScoreHistogram {
@@ -124,31 +136,66 @@ impl ScoreHistogram {
     }
 
     fn add(&mut self, score: f32, positive: bool, weight: f64) {
+        self.add_to_sums(score, by_class(positive, weight));
+    }
+
+    pub fn add_to_sums(&mut self, score: f32, terms: [f64; 2]) {
         // Adding zero turns -0.0 into 0.0.
         let bits = (score + 0.0).to_bits();
         let ascending = if score < 0.0 { !bits } else { bits | 1 << 31 };
-        self.counts.entry(ascending >> self.dropped_bits).or_default()[usize::from(positive)] +=
-            weight;
-        while self.counts.len() > self.max_scores {
+        let sums = self.counts.entry(ascending >> self.dropped_bits).or_default();
+        *sums = add_pairs(*sums, terms);
+        self.limit_to(self.max_scores);
+    }
+
+    /// Merges the closest scores until at most `max_scores` are left, which must be 2 or more.
+    fn limit_to(&mut self, max_scores: usize) {
+        while self.counts.len() > max_scores {
             self.dropped_bits += 1;
-            for (score, [negatives, positives]) in std::mem::take(&mut self.counts) {
+            for (score, sums) in std::mem::take(&mut self.counts) {
                 let merged = self.counts.entry(score >> 1).or_default();
-                *merged = [merged[0] + negatives, merged[1] + positives];
+                *merged = add_pairs(*merged, sums);
             }
         }
     }
 
-    /// The chance that a positive sample outscores a negative one, a tie counting half.
-    fn auc(&self) -> Option<f64> {
-        let (mut negatives_so_far, mut positives_so_far, mut wins) = (0.0, 0.0, 0.0);
-        for [negatives, positives] in self.counts.values() {
-            wins += positives * (negatives_so_far + negatives / 2.0);
-            negatives_so_far += negatives;
-            positives_so_far += positives;
-        }
-        let pairs = negatives_so_far * positives_so_far;
-        (pairs > 0.0).then(|| wins / pairs)
+    /// Each score with its sums, from the lowest score up. Scores that were merged stand as the
+    /// middle of their range.
+    pub fn entries(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = (f32, [f64; 2])> + ExactSizeIterator + Clone {
+        self.counts.iter().map(|(key, sums)| {
+            let ascending = key << self.dropped_bits | (1 << self.dropped_bits) >> 1;
+            let bits = if ascending >> 31 == 0 { !ascending } else { ascending & !(1 << 31) };
+            (f32::from_bits(bits), *sums)
+        })
     }
+
+    fn auc(&self) -> Option<f64> {
+        auc(self.counts.values().copied())
+    }
+}
+
+/// One sample's weight, as a negative and a positive weight.
+pub(crate) fn by_class(positive: bool, weight: f64) -> [f64; 2] {
+    if positive { [0.0, weight] } else { [weight, 0.0] }
+}
+
+pub(crate) fn add_pairs(left: [f64; 2], right: [f64; 2]) -> [f64; 2] {
+    [left[0] + right[0], left[1] + right[1]]
+}
+
+/// The chance that a positive sample outscores a negative one, a tie counting half. `weights` has
+/// the negative and the positive weight at each score, from the lowest score up.
+pub(crate) fn auc(weights: impl Iterator<Item = [f64; 2]>) -> Option<f64> {
+    let (mut negatives_so_far, mut positives_so_far, mut wins) = (0.0, 0.0, 0.0);
+    for [negatives, positives] in weights {
+        wins += positives * (negatives_so_far + negatives / 2.0);
+        negatives_so_far += negatives;
+        positives_so_far += positives;
+    }
+    let pairs = negatives_so_far * positives_so_far;
+    (pairs > 0.0).then(|| wins / pairs)
 }
 
 #[cfg(test)]
@@ -220,5 +267,7 @@ mod tests {
         });
         assert!(histogram.counts.len() <= 100);
         assert!((histogram.auc().unwrap() - 0.833_27).abs() < 0.005);
+        let scores: Vec<f32> = histogram.entries().map(|(score, _)| score).collect();
+        assert!(scores.is_sorted() && (scores[0] / -3_000.0 - 1.0).abs() < 0.2, "{scores:?}");
     }
 }

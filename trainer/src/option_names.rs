@@ -3,7 +3,9 @@
 use outrigger_pserver::Setting;
 
 pub(crate) const ALLOW_UNSEEN: Setting = Setting("allow_unseen");
+pub(crate) const AUC_BY: Setting = Setting("auc_by");
 pub(crate) const BATCH_SIZE: Setting = Setting("batch_size");
+pub(crate) const BY: Setting = Setting("by");
 pub(crate) const CATEGORICAL: Setting = Setting("categorical");
 pub(crate) const CHECKPOINT_URL: Setting = Setting("checkpoint_url");
 pub(crate) const CLASSES: Setting = Setting("classes");
@@ -20,10 +22,12 @@ pub(crate) const KEEP: Setting = Setting("keep");
 pub(crate) const LABEL: Setting = Setting("label");
 pub(crate) const LOAD_MISSING_PARAMETER_STRATEGY: Setting =
     Setting("load_missing_parameter_strategy");
+pub(crate) const NO_RECALL: Setting = Setting("no_recall");
 pub(crate) const NUM_PASSES: Setting = Setting("num_passes");
 pub(crate) const NUM_WORKERS: Setting = Setting("num_workers");
 pub(crate) const NUMERIC: Setting = Setting("numeric");
 pub(crate) const OUTPUT: Setting = Setting("output");
+pub(crate) const RECALL_AT: Setting = Setting("recall_at");
 pub(crate) const SAVE_DIR: Setting = Setting("save_dir");
 pub(crate) const SCALING: Setting = Setting("scaling");
 pub(crate) const SEPARATOR: Setting = Setting("separator");

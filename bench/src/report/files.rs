@@ -113,7 +113,8 @@ fn check_writable(path: &Path, starts: &[&str], in_use: &[&Path]) -> Result<(), 
     Err(Failure::usage(format_args!("cannot write {path:?}: {problem}; choose another file")))
 }
 
-fn write(path: &Path, text: &str) -> Result<(), Failure> {
+/// Writes a file whose path has been [checked](OutputPaths::check), and logs that.
+pub fn write(path: &Path, text: &str) -> Result<(), Failure> {
     fs::write(path, text).map_err(Failure::cannot(format_args!("write {path:?}")))?;
     tracing::info!("wrote {path:?}");
     Ok(())

@@ -10,6 +10,7 @@ mod buffer;
 mod combine;
 mod conv;
 mod dense;
+mod dot_products;
 mod dropout;
 mod embedding;
 mod inputs;
@@ -29,6 +30,7 @@ use outrigger_pserver::{Buf, BufMut};
 
 use self::accumulator::Accumulator;
 use self::buffer::Buffer;
+pub(crate) use self::dot_products::DotProducts;
 pub(crate) use self::matrix::dot;
 use self::thread_pool::ThreadPool;
 use crate::backend::{Backend, BackendInputs, GradientCallback, Mode};
@@ -155,6 +157,11 @@ impl<'a> Network<'a> {
             }
         }
         Ok(&self.outputs[self.graph.output])
+    }
+
+    /// What a node gave in the latest [`forward`](Self::forward).
+    pub fn node_output(&self, node: usize) -> &[f32] {
+        &self.outputs[node]
     }
 
     /// Returns the sum of the samples' losses, and adds the gradient of that sum to `parameters`,

@@ -345,7 +345,7 @@ impl<'a> CacheBuilder<'a> {
     }
 }
 
-fn unknown_label_message(label: &str, classes: &[String]) -> String {
+pub(super) fn unknown_label_message(label: &str, classes: &[String]) -> String {
     format!(
         "the label {} is none of the training data's: {}; correct or remove the line",
         quoted(label),

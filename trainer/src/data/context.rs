@@ -2,6 +2,8 @@
 
 use std::cell::RefCell;
 
+use outrigger_pserver::Setting;
+
 use super::profile::Profile;
 use super::request::DataSpec;
 use super::schema::{Format, Label, Schema};
@@ -14,6 +16,17 @@ pub(super) enum Purpose {
     Testing,
     /// The labels and weights may be absent, and are not read.
     Prediction,
+    /// The labels and weights are read as in testing, and the inputs as in prediction.
+    Evaluation,
+}
+
+/// A column whose values are copied into each record.
+#[derive(Clone)]
+pub(crate) struct KeptColumn {
+    /// The column's name, or its number from 1.
+    pub name: String,
+    /// The option that named the column, for messages.
+    pub option: Setting,
 }
 
 /// Everything that a reader needs besides its file: the schema, the purpose and the settings.
@@ -30,7 +43,21 @@ pub(super) struct ReadContext<'a> {
     /// Collects statistics of a table's values while they are read.
     pub profile: Option<&'a RefCell<Profile>>,
     /// The columns whose values are copied into each record.
-    pub kept: &'a [String],
+    pub kept: &'a [KeptColumn],
+}
+
+impl Purpose {
+    /// Whether an id for an embedding with declared rows may be missing.
+    pub fn allows_missing_ids(self) -> bool {
+        matches!(self, Self::Prediction | Self::Evaluation)
+    }
+}
+
+impl KeptColumn {
+    /// The columns that one option names.
+    pub fn list(names: &[String], option: Setting) -> Vec<Self> {
+        names.iter().map(|name| Self { name: name.clone(), option }).collect()
+    }
 }
 
 impl<'a> ReadContext<'a> {

@@ -63,6 +63,7 @@ mod walk;
 
 pub(crate) use self::batch::{Batch, Weighting};
 pub(crate) use self::cache_builder::EncodingSource;
+pub(crate) use self::context::KeptColumn;
 pub(crate) use self::dataset::Dataset;
 pub(crate) use self::encoding::{Encoding, FieldSummary};
 pub(crate) use self::files::{Files, PinnedFile};
@@ -74,7 +75,7 @@ pub(crate) use self::request::{DataRequest, DataRequirements, DataSpec, Target};
 pub(crate) use self::sampler::{Order, Position, Sampler};
 pub use self::settings::{ClassCount, Decimal, Delimiter, Scaling};
 pub(crate) use self::share::Share;
-pub(crate) use self::stream::{BatchStream, ScoringInput};
+pub(crate) use self::stream::{BatchStream, ScoringBatch, ScoringInput};
 pub use self::table::BadRecord;
 pub(crate) use self::table::JsonReader;
 #[cfg(feature = "parquet")]

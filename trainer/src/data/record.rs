@@ -178,6 +178,11 @@ impl RecordLayout {
         Self { label: Label::None, has_weight: false, is_sequence, sequences, ..Self::new(schema) }
     }
 
+    /// The layout for `evaluate`: that of `predict`, with the label.
+    pub fn for_evaluation(schema: &Schema) -> Self {
+        Self { label: schema.target, ..Self::unlabelled(schema) }
+    }
+
     /// How many more bytes a record takes than it would with numbers of 32 bits.
     pub fn bytes_beyond_nominal(&self) -> usize {
         size_of::<f32>() * (self.numbers + usize::from(self.has_weight))

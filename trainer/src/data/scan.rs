@@ -13,7 +13,7 @@ use super::record::{ReadOutcome, Record, RecordReader};
 use super::schema::{Format, Role};
 use super::table::TableFile;
 use crate::error::{Location, OneLine, Result};
-use crate::option_names::{KEEP, SKIP_BAD_LINES, WEIGHT};
+use crate::option_names::{SKIP_BAD_LINES, WEIGHT};
 
 /// After this many, bad lines are logged only when their count reaches a power of two.
 const BAD_LINES_LOGGED: u64 = 10;
@@ -68,9 +68,9 @@ impl<'a> ReadContext<'a> {
         let path = &source.path;
         let has_columns =
             self.schema.format == Format::Table && !matches!(source.kind, SourceKind::Generated(_));
-        if !self.kept.is_empty() && !has_columns {
+        if let (Some(kept), false) = (self.kept.first(), has_columns) {
             return Err(Location::file(path)
-                .refuse(format!("this data has no columns to copy; leave out {KEEP}")));
+                .refuse(format!("this data has no columns; leave out {}", kept.option)));
         }
         Ok(match (&source.kind, self.schema.format) {
             (SourceKind::Text | SourceKind::Parquet, Format::Table) => {

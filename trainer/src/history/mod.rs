@@ -16,6 +16,7 @@ use crate::event::{Progress, Recovery, TrainingEvent};
 use crate::metrics::Metrics;
 use crate::options::Options;
 use page::{LearningCurves, PassResult};
+pub(crate) use page::{metric_text, tick_text};
 
 const FILE_NAME: &str = "history.jsonl";
 /// The training loss is recorded about this many times, however long the job is.

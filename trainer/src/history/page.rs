@@ -122,12 +122,12 @@ fn latest_rows<T>(rows: &[T]) -> &[T] {
     &rows[rows.len().saturating_sub(MAX_ROWS)..]
 }
 
-fn metric_text(metric: f64) -> String {
+pub(crate) fn metric_text(metric: f64) -> String {
     if metric.abs() < 1e5 { format!("{metric:.4}") } else { format!("{metric:.3e}") }
 }
 
 /// Formats a value for an axis, without trailing zeros.
-fn tick_text(metric: f64) -> String {
+pub(crate) fn tick_text(metric: f64) -> String {
     match metric_text(metric) {
         text if text.contains('e') => text,
         text => text.trim_end_matches('0').trim_end_matches('.').to_owned(),

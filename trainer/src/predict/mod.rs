@@ -3,6 +3,7 @@
 //! Two threads read ahead: one splits the files into rows, and one turns rows into batches. The
 //! caller's thread looks up the rows of the tables and runs the layers.
 
+pub(crate) mod evaluation;
 mod output;
 #[cfg(feature = "parquet")]
 mod parquet_output;
@@ -88,20 +89,10 @@ impl Predictor {
     /// Starts to score the data. Before any record is scored, this refuses data in which a column
     /// matches no trained key.
     pub fn score(&self, options: &ScoringOptions) -> Result<Predictions<'_>> {
-        let (graph, description) = (self.model.graph(), self.model.description());
-        let request = DataRequest {
-            spec: description.data_spec(),
-            options: options.dialect.clone(),
-            ..DataRequest::default()
-        };
-        let files = Files::open(&options.data, None)?;
-        let input =
-            Arc::new(ScoringInput::new(files, &description.encoding, &request, &options.keep));
-        let values_per_record: usize = graph.nodes.iter().map(|node| node.form.width()).sum();
-        // An in_batch model scores every pair of a batch, so its batches must stay small.
-        let uses_large_batches = self.model.has_table_on_disk() && graph.loss != Loss::InBatch;
-        let batch_size = (BATCH_VALUES / values_per_record)
-            .clamp(1, if uses_large_batches { MAX_RECORDS_FROM_DISK } else { MAX_RECORDS });
+        let (files, request) = self.files_and_request(&options.data, &options.dialect)?;
+        let encoding = &self.model.description().encoding;
+        let input = Arc::new(ScoringInput::new(files, encoding, &request, &options.keep));
+        let batch_size = self.batch_size();
         self.check_keys_match(&input, batch_size, &options.allow_unseen)?;
         Ok(Predictions {
             predictor: self,
@@ -113,6 +104,27 @@ impl Predictor {
             records: 0,
             has_ended: false,
         })
+    }
+
+    /// Lists the files, and combines the model file's settings for reading them with `dialect`.
+    fn files_and_request(
+        &self,
+        data: &[PathBuf],
+        dialect: &DataOptions,
+    ) -> Result<(Files, DataRequest)> {
+        let spec = self.model.description().data_spec();
+        let request = DataRequest { spec, options: dialect.clone(), ..DataRequest::default() };
+        Ok((Files::open(data, None)?, request))
+    }
+
+    /// The number of records that are scored together.
+    fn batch_size(&self) -> usize {
+        let graph = self.model.graph();
+        let values_per_record: usize = graph.nodes.iter().map(|node| node.form.width()).sum();
+        // An in_batch model scores every pair of a batch, so its batches must stay small.
+        let uses_large_batches = self.model.has_table_on_disk() && graph.loss != Loss::InBatch;
+        (BATCH_VALUES / values_per_record)
+            .clamp(1, if uses_large_batches { MAX_RECORDS_FROM_DISK } else { MAX_RECORDS })
     }
 
     /// Reads on until every column has shown a trained key, which is usually in the first batch.

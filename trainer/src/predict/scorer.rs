@@ -110,6 +110,11 @@ impl<'a> Scorer<'a> {
         })
     }
 
+    /// What a node of the graph gave for the latest batch, row after row.
+    pub fn node_output(&self, node: usize) -> &[f32] {
+        self.network.node_output(node)
+    }
+
     /// For each column that a hashed table reads, how many of its values so far training never saw.
     pub fn unseen(&self) -> Vec<Unseen> {
         self.sparse_rows.unseen.report()

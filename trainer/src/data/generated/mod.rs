@@ -40,7 +40,7 @@ pub(super) struct GeneratedReader<'a> {
     rows: u64,
     rows_generated: u64,
     classes: usize,
-    is_prediction: bool,
+    allows_missing_ids: bool,
 }
 
 /// The ids from which one generated column draws its values.
@@ -85,7 +85,7 @@ impl<'a> GeneratedReader<'a> {
             random: generator([recipe.seed, u64::MAX, stream, 0]),
             rows: recipe.rows,
             rows_generated: 0,
-            is_prediction: context.purpose == Purpose::Prediction,
+            allows_missing_ids: context.purpose.allows_missing_ids(),
             classes: recipe.classes.or(context.classes).unwrap_or(2),
         })
     }
@@ -137,7 +137,7 @@ impl<'a> GeneratedReader<'a> {
                     continue;
                 }
                 // In `predict` a declared id may be missing, so its field has a length.
-                Role::Category if self.is_prediction && column.id_limit.is_some() => {
+                Role::Category if self.allows_missing_ids && column.id_limit.is_some() => {
                     record.lengths.push(1);
                     1
                 }

@@ -294,7 +294,7 @@ impl<'a> RowConverter<'a> {
         placed: PlacedColumn<'_>,
         record: &mut Record,
     ) -> Result<(), RowError> {
-        if self.purpose == Purpose::Prediction {
+        if self.purpose.allows_missing_ids() {
             let is_missing = value.number(self.plan.locale) == Parsed::Missing;
             record.lengths.push((!is_missing).into());
             if is_missing {

@@ -80,7 +80,7 @@ impl Placement {
         }
         let absent_role_sets: &[&[Role]] = match purpose {
             Purpose::Training => return Ok(with_all_columns),
-            Purpose::Testing => &[&[], &[Role::Weight]],
+            Purpose::Testing | Purpose::Evaluation => &[&[], &[Role::Weight]],
             Purpose::Prediction => {
                 &[&[], &[Role::Label], &[Role::Weight], &[Role::Label, Role::Weight]]
             }
@@ -90,7 +90,18 @@ impl Placement {
             absent_role_sets.iter().map(|absent| without_roles(absent)).filter(|unpadded| {
                 unpadded.width == width || (ends_in_delimiter && unpadded.width + 1 == width)
             });
-        let Some(first) = candidates.next() else { return Ok(with_all_columns) };
+        let Some(first) = candidates.next() else {
+            let may_lack_label = [&[Role::Label][..], &[Role::Label, Role::Weight]]
+                .into_iter()
+                .any(|absent| without_roles(absent).width == width);
+            if purpose == Purpose::Evaluation && may_lack_label {
+                return Err(preview.location(start).refuse(format!(
+                    "with no header, {width} fields are too few to hold the label too; give the \
+                     file the columns of the training data"
+                )));
+            }
+            return Ok(with_all_columns);
+        };
         let moves_an_input = |other: Self| {
             let pairs = first.fields.iter().zip(other.fields).zip(columns);
             pairs.into_iter().any(|((one, other), column)| {
@@ -184,9 +195,12 @@ pub(super) fn by_name(
     {
         return Ok(in_order);
     }
+    let column = &columns[missing_column];
+    let is_label = purpose == Purpose::Evaluation && column.role == Role::Label;
     Err(format!(
-        "the header lacks column {}; add or rename it",
-        columns[missing_column].title(missing_column)
+        "the header lacks column {}{}; add or rename it",
+        column.title(missing_column),
+        if is_label { ", which holds the labels" } else { "" }
     ))
 }
 

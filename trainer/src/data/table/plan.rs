@@ -1,13 +1,12 @@
 //! Decides which fields of one file are read, profiled or copied to the output.
 
 use super::placement::{FieldMap, by_name};
-use crate::data::context::{Purpose, ReadContext};
+use crate::data::context::{KeptColumn, Purpose, ReadContext};
 use crate::data::normalise::normalised;
 use crate::data::schema::Role;
 use crate::data::value::number::Parsed;
 use crate::data::value::{Locale, OutputType, RowValues};
 use crate::error::{Location, Result, listed, quoted};
-use crate::option_names::KEEP;
 
 /// Which fields of one file are read, and how.
 #[derive(Clone)]
@@ -83,11 +82,11 @@ impl WeightFilter {
     }
 }
 
-/// Finds the field of each column that `predict` copies to its output, by name or by number.
-/// Refuses a column that is given twice.
+/// Finds the field of each column that is copied into the records, by name or by number. Refuses a
+/// column that one option gives twice.
 pub(super) fn kept_fields(names: &[String], context: &ReadContext) -> Result<Vec<usize>, String> {
-    let find = |wanted: &String| {
-        let wanted = normalised(wanted.trim());
+    let find = |KeptColumn { name, option }: &KeptColumn| {
+        let wanted = normalised(name.trim());
         let lower_case = wanted.to_lowercase();
         let number =
             wanted.parse::<usize>().ok().filter(|number| (1..=names.len()).contains(number));
@@ -98,19 +97,20 @@ pub(super) fn kept_fields(names: &[String], context: &ReadContext) -> Result<Vec
                 let known = listed(names.iter().filter(|name| !name.is_empty()).map(quoted));
                 let by_name = if known.is_empty() { "" } else { ", or one of " };
                 format!(
-                    "{KEEP} {} is not a column; give a number from 1 to {}{by_name}{known}",
+                    "{option} {} is not a column; give a number from 1 to {}{by_name}{known}",
                     quoted(&*wanted),
                     names.len()
                 )
             })
     };
     let mut fields = Vec::new();
-    for wanted in context.kept {
+    for wanted @ KeptColumn { name, option } in context.kept {
         let field = find(wanted)?;
-        if fields.contains(&field) {
+        let mut earlier = fields.iter().zip(context.kept);
+        if earlier.any(|(&other, kept)| other == field && kept.option == *option) {
             return Err(format!(
-                "{KEEP} {} names a column a second time; name each column once",
-                quoted(wanted)
+                "{option} {} names a column a second time; name each column once",
+                quoted(name)
             ));
         }
         fields.push(field);

@@ -50,7 +50,7 @@ pub(super) fn wanted_names(context: &ReadContext) -> Vec<String> {
     let profiled = profile.iter().flat_map(|profile| &profile.table.columns);
     let names =
         context.schema.columns.iter().chain(profiled).filter_map(|column| column.known_name());
-    let names = names.chain(context.kept.iter().map(String::as_str)).map(str::to_lowercase);
+    let names = names.chain(context.kept.iter().map(|kept| &*kept.name)).map(str::to_lowercase);
     names.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
