@@ -5,7 +5,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
-use outrigger_trainer::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen};
+use outrigger_trainer::{
+    Prediction, Predictions, Predictor, RecordOutput, ScoringOptions, TableOptions, Unseen,
+};
 
 use crate::output::{self, Output};
 use crate::{flags, logging};
@@ -36,6 +38,9 @@ pub struct Flags {
     /// With more than two classes, print the probability of each, not the most probable one's label
     #[arg(long)]
     probabilities: bool,
+    /// Write this layer's vector for each record, not the score; the data needs only the columns that it reads
+    #[arg(long, value_name = "NAME", conflicts_with = "probabilities")]
+    layer: Option<String>,
     /// Threads that compute the layers
     #[arg(long, value_name = "N", default_value = "1", value_parser = flags::threads)]
     trainer_count: NonZeroUsize,
@@ -47,6 +52,8 @@ pub struct Flags {
 struct Printer<'a, W> {
     out: W,
     classes: &'a [String],
+    /// What the records' outputs are called: `scores` or `vectors`.
+    noun: &'static str,
     is_json: bool,
     prints_probabilities: bool,
 }
@@ -62,23 +69,28 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         data: flags.data,
         dialect: flags.dialect.options(),
         keep: flags.keep.clone(),
+        layer: flags.layer.clone(),
         allow_unseen: flags.allow_unseen,
         threads: flags.trainer_count,
     })?;
     let classes = predictor.classes();
-    log_classes(classes, flags.probabilities);
+    let noun = if flags.layer.is_some() { "vectors" } else { "scores" };
+    if flags.layer.is_none() {
+        log_classes(classes, flags.probabilities);
+    }
     let table = TableOptions { has_probabilities: flags.probabilities };
     if let Some(path) = &flags.output {
         predictions.write_file(path, table)?;
         let (rows, unseen) = (predictions.records(), predictions.unseen());
         output.json(&serde_json::json!({"classes": classes, "rows": rows, "unseen": unseen}))?;
-        output.text(format_args!("Wrote {rows} scores to {path:?}."))?;
+        output.text(format_args!("Wrote {rows} {noun} to {path:?}."))?;
     } else if !flags.keep.is_empty() {
         output::written(predictions.write_delimited(output.stream(), b',', table)?)?;
     } else {
         let mut printer = Printer {
             out: output.stream(),
             classes,
+            noun,
             is_json: output.is_json(),
             prints_probabilities: flags.probabilities,
         };
@@ -118,17 +130,22 @@ impl<W: Write> Printer<'_, W> {
     /// error is a failure to score, after which the JSON object is still closed properly.
     fn print_all(&mut self, predictions: &mut Predictions<'_>) -> io::Result<Result<(), Failure>> {
         if self.is_json {
-            write!(self.out, r#"{{"classes":{},"scores":["#, serde_json::json!(self.classes))?;
+            write!(
+                self.out,
+                r#"{{"classes":{},"{}":["#,
+                serde_json::json!(self.classes),
+                self.noun
+            )?;
         }
         let mut separator = "";
         let outcome = loop {
             match predictions.next_record() {
-                Ok(Some(prediction)) if self.is_json => {
+                Ok(Some(record)) if self.is_json => {
                     self.out.write_all(separator.as_bytes())?;
                     separator = ",";
-                    self.print_json(prediction)?;
+                    self.print_json(record)?;
                 }
-                Ok(Some(prediction)) => self.print_line(prediction)?,
+                Ok(Some(record)) => self.print_line(record)?,
                 Ok(None) => break Ok(()),
                 Err(error) => break Err(Failure::from(error)),
             }
@@ -152,7 +169,11 @@ impl<W: Write> Printer<'_, W> {
         }
     }
 
-    fn print_json(&mut self, prediction: Prediction<'_>) -> serde_json::Result<()> {
+    fn print_json(&mut self, record: RecordOutput<'_>) -> serde_json::Result<()> {
+        let prediction = match record {
+            RecordOutput::Prediction(prediction) => prediction,
+            RecordOutput::Vector(vector) => return serde_json::to_writer(&mut self.out, vector),
+        };
         match prediction {
             Prediction::Score(score) => serde_json::to_writer(&mut self.out, &score),
             Prediction::Class { probabilities, .. } if self.prints_probabilities => {
@@ -164,14 +185,23 @@ impl<W: Write> Printer<'_, W> {
         }
     }
 
-    fn print_line(&mut self, prediction: Prediction<'_>) -> io::Result<()> {
-        let numbers = match &prediction {
-            Prediction::Score(score) => std::slice::from_ref(score),
-            Prediction::Class { probabilities, .. } if self.prints_probabilities => probabilities,
-            Prediction::Class { best, .. } => {
-                return writeln!(self.out, "{}", logging::escape(&self.classes[*best]));
-            }
+    fn print_line(&mut self, record: RecordOutput<'_>) -> io::Result<()> {
+        let prediction = match record {
+            RecordOutput::Prediction(prediction) => prediction,
+            RecordOutput::Vector(vector) => return self.print_numbers(vector),
         };
+        match prediction {
+            Prediction::Score(score) => self.print_numbers(&[score]),
+            Prediction::Class { probabilities, .. } if self.prints_probabilities => {
+                self.print_numbers(probabilities)
+            }
+            Prediction::Class { best, .. } => {
+                writeln!(self.out, "{}", logging::escape(&self.classes[best]))
+            }
+        }
+    }
+
+    fn print_numbers(&mut self, numbers: &[f32]) -> io::Result<()> {
         for (index, number) in numbers.iter().enumerate() {
             // `Debug` prints the shortest digits that give the same f32, and an exponent if tiny.
             write!(self.out, "{}{number:?}", if index > 0 { "\t" } else { "" })?;

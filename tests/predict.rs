@@ -153,6 +153,58 @@ fn a_retrieval_model_scores_each_records_own_pair() {
 }
 
 #[test]
+fn a_towers_vectors_need_only_its_columns_and_multiply_to_the_score() {
+    let rows = |row: fn(u32) -> String| String::from_iter((0..50).map(row));
+    let pairs =
+        rows(|row| format!("{},u{},{},i{},{}\n", row % 9, row % 8, row % 7, row % 5, row % 2));
+    let items = rows(|row| format!("i{},{}\n", row % 5, row % 7));
+    let workspace = Workspace::new(&[
+        ("train.csv", &format!("user_age,user_id,item_price,item_id,label\n{pairs}")),
+        ("items.csv", &format!("item_id,item_price\n{items}")),
+        // So many rows without a user would be refused, if the user's columns were checked.
+        ("many.csv", &format!("item_id,item_price\n{}", items.repeat(24))),
+        ("bad_user.csv", "user_age,item_id,item_price\nold,i0,0\n"),
+        ("no_price.csv", "item_id\ni0\n"),
+    ]);
+    workspace.train("two_tower_dot", "--num_passes 1");
+    let predict = |flags: &str| workspace.run(&format!("predict --model out --data {flags}"));
+    let vectors = |flags: &str| -> Vec<Vec<f64>> {
+        serde_json::from_value(predict(&format!("{flags} --json")).json()["vectors"].take())
+            .unwrap()
+    };
+    let (users, items) = (vectors("train.csv --layer user"), vectors("items.csv --layer item"));
+    assert_eq!((items.len(), items[0].len()), (50, 32));
+    let logits = vectors("train.csv --layer score");
+    for ((user, item), logit) in users.iter().zip(&items).zip(&logits) {
+        let product: f64 = user.iter().zip(item).map(|(user, item)| user * item).sum();
+        assert!((product - logit[0]).abs() < 1e-6 && product != 0.0, "{product}, not {logit:?}");
+    }
+    assert!((vectors("bad_user.csv --layer item")[0][0] - items[0][0]).abs() < 1e-6);
+
+    let report = predict("many.csv --layer item --keep item_id --output items.tsv --json").json();
+    assert_eq!(report["unseen"], json!([{"column": "item_id", "values": 1200, "unseen": 0}]));
+    let table = fs::read_to_string(workspace.0.path().join("items.tsv")).unwrap();
+    let (header, body) = table.split_once('\n').unwrap();
+    assert!(header.starts_with("item_id\titem_0\t") && header.ends_with("\titem_31"), "{header}");
+    let second: Vec<&str> = body.lines().nth(1).unwrap().split('\t').collect();
+    assert!(second[0] == "i1" && (second[32].parse::<f64>().unwrap() - items[1][31]).abs() < 1e-6);
+
+    predict("no_price.csv --layer item").assert_failed(2, r#"lacks column "item_price""#);
+    predict("items.csv --layer user").assert_failed(2, r#"lacks column "user_age""#);
+    predict("items.csv --layer tower").assert_failed(2, r#"use one of "user_ids", "#);
+}
+
+#[test]
+fn a_layers_vector_is_its_output_before_the_loss() {
+    let workspace = Workspace::new(&[("train.csv", "x,kind\n-1,ant\n0,bee\n1,cat\n")]);
+    workspace.load("logistic", &[-1.0, 0.0, 2.0], &[0.5, 0.25, 0.0]);
+    assert_eq!(
+        workspace.run("predict --model out --data train.csv --layer score").stdout,
+        "1.5\t0.25\t-2.0\n0.5\t0.25\t0.0\n-0.5\t0.25\t2.0\n"
+    );
+}
+
+#[test]
 fn a_bad_line_or_model_is_refused_and_the_json_stays_whole() {
     let workspace = Workspace::new(&[
         ("train.csv", "a,b,price\n1,2,0.5\n3,4,7\n"),

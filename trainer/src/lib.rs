@@ -48,7 +48,9 @@ pub use self::{
     model::Override,
     options::{Gpus, ObjectStore, Options},
     predict::evaluation::{Evaluation, EvaluationOptions, FigureTable},
-    predict::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen},
+    predict::{
+        Prediction, Predictions, Predictor, RecordOutput, ScoringOptions, TableOptions, Unseen,
+    },
     trainer::{JobLocation, Prepared, Trainer, TrainingReport},
     weights::{Export, ExportFormat, Exported, MissingParameter},
 };

@@ -20,6 +20,7 @@ pub(crate) const IGNORE: Setting = Setting("ignore");
 pub(crate) const INIT_MODEL_PATH: Setting = Setting("init_model_path");
 pub(crate) const KEEP: Setting = Setting("keep");
 pub(crate) const LABEL: Setting = Setting("label");
+pub(crate) const LAYER: Setting = Setting("layer");
 pub(crate) const LOAD_MISSING_PARAMETER_STRATEGY: Setting =
     Setting("load_missing_parameter_strategy");
 pub(crate) const NO_RECALL: Setting = Setting("no_recall");

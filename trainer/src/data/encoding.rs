@@ -2,6 +2,8 @@
 //!
 //! Rank 0's encoding is the job's. It is published through the shards and saved with the model.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Group, Layout};
@@ -93,6 +95,23 @@ impl Encoding {
         }
     }
 
+    /// Returns this encoding for files that need only the columns of `inputs`. Every other input
+    /// is read as missing.
+    pub fn reading_only(&self, inputs: &Group) -> Self {
+        let [numbers, fields] = [&inputs.numbers, &inputs.fields].map(BTreeSet::from_iter);
+        let (mut encoding, mut number, mut field) = (self.clone(), 0, 0);
+        for column in &mut encoding.schema.columns {
+            // A group has all of a column's numbers or none, so the first one tells.
+            column.is_unread = match column.role {
+                Role::Number => !numbers.contains(&number),
+                role => role.is_field() && !fields.contains(&field),
+            };
+            number += column.numbers();
+            field += usize::from(column.role.is_field());
+        }
+        encoding
+    }
+
     /// For each column, whether it is an input that never varied in training.
     pub(super) fn constant_columns(&self) -> Vec<bool> {
         let (mut moments, mut fields) = (self.moments.iter(), self.fields.iter());
@@ -114,12 +133,11 @@ impl Encoding {
         pairs.map(|(saved, current)| saved.std == 0.0 && current.std > 0.0).collect()
     }
 
-    /// Returns a summary for each field, or `None` for a dropped column.
+    /// Returns a summary for each field, or `None` for a column that is dropped or unread.
     pub fn field_summaries(&self) -> Vec<Option<FieldSummary>> {
-        let names = self
-            .schema
-            .fields()
-            .map(|(index, column)| (!column.is_dropped).then(|| column.selector(index)));
+        let names = self.schema.fields().map(|(index, column)| {
+            (!column.is_dropped && !column.is_unread).then(|| column.selector(index))
+        });
         let libsvm = (self.schema.format == Format::LibSvm).then(|| Some("features".to_owned()));
         let summary = |(field, name): (usize, Option<String>)| {
             Some(FieldSummary { name: name?, stats: self.fields.get(field).copied() })

@@ -83,6 +83,10 @@ pub(super) struct Column {
     /// The first training files lack the column, and their rows count as missing it.
     #[serde(rename = "late", default, skip_serializing_if = "is_default")]
     pub is_late: bool,
+    /// The layer that `predict` writes does not depend on this input, so a file with a header may
+    /// lack it.
+    #[serde(skip)]
+    pub is_unread: bool,
 }
 
 /// The type of a column's values, which decides how text becomes a number or a key.
@@ -145,6 +149,7 @@ impl Column {
             position,
             is_dropped: false,
             is_late: false,
+            is_unread: false,
         }
     }
 

@@ -80,6 +80,10 @@ impl ScoringInput {
         }
     }
 
+    pub fn encoding(&self) -> &Encoding {
+        &self.encoding
+    }
+
     fn context(&self) -> ReadContext<'_> {
         ReadContext {
             kept: &self.kept,

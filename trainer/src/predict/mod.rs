@@ -4,6 +4,7 @@
 //! caller's thread looks up the rows of the tables and runs the layers.
 
 pub(crate) mod evaluation;
+mod layer;
 mod output;
 #[cfg(feature = "parquet")]
 mod parquet_output;
@@ -16,6 +17,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use self::layer::VectorLayer;
 pub use self::output::TableOptions;
 pub use self::records::RecordScorer;
 use self::scorer::BatchRows;
@@ -50,10 +52,22 @@ pub struct ScoringOptions {
     pub dialect: DataOptions,
     /// Columns to copy beside the scores, by name or by number from 1.
     pub keep: Vec<String>,
+    /// A layer whose vectors are wanted instead of the scores. The files then need only the
+    /// columns on which that layer depends.
+    pub layer: Option<String>,
     /// Columns that may hold no value that training saw. `*` is a wildcard.
     pub allow_unseen: Vec<String>,
     /// The threads that compute the layers.
     pub threads: NonZeroUsize,
+}
+
+/// What is written for one record.
+#[derive(Debug, PartialEq)]
+pub enum RecordOutput<'a> {
+    /// What the model says of the record.
+    Prediction(Prediction<'a>),
+    /// The output of [the chosen layer](ScoringOptions::layer).
+    Vector(&'a [f32]),
 }
 
 /// Scores the records of some files in order, a batch at a time.
@@ -61,6 +75,7 @@ pub struct Predictions<'a> {
     predictor: &'a Predictor,
     input: Arc<ScoringInput>,
     keep: Vec<String>,
+    layer: Option<VectorLayer>,
     stream: BatchStream,
     scorer: Scorer<'a>,
     /// The index in the current batch of the next record.
@@ -89,17 +104,24 @@ impl Predictor {
     /// Starts to score the data. Before any record is scored, this refuses data in which a column
     /// matches no trained key.
     pub fn score(&self, options: &ScoringOptions) -> Result<Predictions<'_>> {
+        let (graph, encoding) = (self.model.graph(), &self.model.description().encoding);
+        let find_layer = |name| VectorLayer::find(graph, name, &self.path);
+        let layer = options.layer.as_deref().map(find_layer).transpose()?;
+        let for_layer = layer.as_ref().map(|layer| encoding.reading_only(&layer.inputs(graph)));
+        let encoding = for_layer.as_ref().unwrap_or(encoding);
         let (files, request) = self.files_and_request(&options.data, &options.dialect)?;
-        let encoding = &self.model.description().encoding;
         let input = Arc::new(ScoringInput::new(files, encoding, &request, &options.keep));
         let batch_size = self.batch_size();
         self.check_keys_match(&input, batch_size, &options.allow_unseen)?;
+        let mut scorer = Scorer::new(self, options.threads)?;
+        scorer.leave_out_unread(encoding);
         Ok(Predictions {
             predictor: self,
             stream: BatchStream::open(&input, batch_size)?,
             input,
             keep: options.keep.clone(),
-            scorer: Scorer::new(self, options.threads)?,
+            layer,
+            scorer,
             next_row: 0,
             records: 0,
             has_ended: false,
@@ -135,6 +157,7 @@ impl Predictor {
         allowed: &[String],
     ) -> Result<()> {
         let mut rows = BatchRows::new(&self.model);
+        rows.unseen.leave_out_unread(input.encoding());
         if !rows.unseen.has_unmatched_column(allowed) {
             return Ok(());
         }
@@ -154,8 +177,8 @@ impl Predictor {
 
 impl Predictions<'_> {
     /// Scores the next record, or returns `None` after the last.
-    pub fn next_record(&mut self) -> Result<Option<Prediction<'_>>> {
-        Ok(self.next_with_kept()?.map(|(prediction, _)| prediction))
+    pub fn next_record(&mut self) -> Result<Option<RecordOutput<'_>>> {
+        Ok(self.next_with_kept()?.map(|(output, _)| output))
     }
 
     /// How many records have been scored.
@@ -169,7 +192,7 @@ impl Predictions<'_> {
     }
 
     /// Like `next_record`, but also returns the record's values in the kept columns.
-    fn next_with_kept(&mut self) -> Result<Option<(Prediction<'_>, &[OwnedValue])>> {
+    fn next_with_kept(&mut self) -> Result<Option<(RecordOutput<'_>, &[OwnedValue])>> {
         if self.has_ended {
             return Ok(None);
         }
@@ -180,9 +203,15 @@ impl Predictions<'_> {
         let (row, chunk) = (self.next_row, self.stream.chunk());
         self.next_row += 1;
         self.records += 1;
-        let prediction =
-            self.scorer.prediction(row).ok_or(Error::NonFiniteScore { record: self.records })?;
-        Ok(Some((prediction, &chunk.kept[row * self.keep.len()..][..self.keep.len()])))
+        let output = match self.layer {
+            Some(VectorLayer { node, width, .. }) => {
+                let vector = &self.scorer.node_output(node)[row * width..][..width];
+                vector.iter().all(|value| value.is_finite()).then_some(RecordOutput::Vector(vector))
+            }
+            None => self.scorer.prediction(row).map(RecordOutput::Prediction),
+        };
+        let output = output.ok_or(Error::NonFiniteScore { record: self.records })?;
+        Ok(Some((output, &chunk.kept[row * self.keep.len()..][..self.keep.len()])))
     }
 
     /// Reads and scores the next batch. Returns false if no record is left.

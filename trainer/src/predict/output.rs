@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::layer::VectorLayer;
 use super::writer::{DelimitedWriter, TableWriter};
-use super::{Prediction, Predictions};
+use super::{Prediction, Predictions, RecordOutput};
 use crate::data::{OwnedValue, Value};
 use crate::error::{Error, Location, Result};
 use crate::folder;
@@ -70,7 +71,9 @@ impl Predictions<'_> {
     fn write_parquet(&mut self, file: &File, options: TableOptions) -> Result<io::Result<()>> {
         use crate::data::OutputType;
         let (names, mut types) = (self.column_names(options), self.input.kept_types()?);
-        let has_labels = self.predictor.classes().len() > 2 && !options.has_probabilities;
+        let has_labels = self.layer.is_none()
+            && self.predictor.classes().len() > 2
+            && !options.has_probabilities;
         types.resize(names.len(), if has_labels { OutputType::String } else { OutputType::Float });
         match super::parquet_output::ParquetWriter::new(file, &names, &types) {
             Ok(writer) => self.write_rows(writer, options),
@@ -86,6 +89,9 @@ impl Predictions<'_> {
     /// The names of the kept columns, and then the names of the score columns.
     fn column_names(&self, options: TableOptions) -> Vec<String> {
         let scores = match self.predictor.classes() {
+            _ if let Some(VectorLayer { name, width, .. }) = &self.layer => {
+                (0..*width).map(|index| format!("{name}_{index}")).collect()
+            }
             classes @ [_, _, _, ..] if options.has_probabilities => {
                 classes.iter().map(|class| format!("probability_{class}")).collect()
             }
@@ -108,15 +114,18 @@ impl Predictions<'_> {
         options: TableOptions,
     ) -> Result<io::Result<()>> {
         let classes = self.predictor.classes();
-        while let Some((prediction, kept)) = self.next_with_kept()? {
-            let (label, numbers) = match &prediction {
-                Prediction::Score(score) => (None, std::slice::from_ref(score)),
-                Prediction::Class { probabilities, .. } if options.has_probabilities => {
-                    (None, *probabilities)
-                }
-                Prediction::Class { best, .. } => {
-                    (Some(Value::String(classes[*best].as_bytes())), &[][..])
-                }
+        while let Some((output, kept)) = self.next_with_kept()? {
+            let (label, numbers) = match &output {
+                RecordOutput::Vector(vector) => (None, *vector),
+                RecordOutput::Prediction(prediction) => match prediction {
+                    Prediction::Score(score) => (None, std::slice::from_ref(score)),
+                    Prediction::Class { probabilities, .. } if options.has_probabilities => {
+                        (None, *probabilities)
+                    }
+                    Prediction::Class { best, .. } => {
+                        (Some(Value::String(classes[*best].as_bytes())), &[][..])
+                    }
+                },
             };
             let mut values = kept
                 .iter()

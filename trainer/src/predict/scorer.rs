@@ -6,7 +6,7 @@ use super::Predictor;
 use super::unseen::{Unseen, UnseenCounter};
 use crate::backend::Mode;
 use crate::cpu::{Inputs, Network};
-use crate::data::Batch;
+use crate::data::{Batch, Encoding};
 use crate::error::Result;
 use crate::model::{BatchKeys, Loss};
 use crate::weights::{FoundRows, SavedModel};
@@ -108,6 +108,11 @@ impl<'a> Scorer<'a> {
                 probabilities: &self.probabilities,
             },
         })
+    }
+
+    /// Counts no unseen values in the columns that `encoding` does not read.
+    pub fn leave_out_unread(&mut self, encoding: &Encoding) {
+        self.sparse_rows.unseen.leave_out_unread(encoding);
     }
 
     /// What a node of the graph gave for the latest batch, row after row.

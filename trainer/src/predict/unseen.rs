@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::data::{FieldSummary, MISSING_KEY, matches_name, shell_word};
+use crate::data::{Encoding, FieldSummary, MISSING_KEY, matches_name, shell_word};
 use crate::error::{listed, quoted};
 use crate::model::{BatchKeys, Graph};
 use crate::option_names::ALLOW_UNSEEN;
@@ -67,6 +67,13 @@ impl UnseenCounter {
             }
         }
         Self { fields, tables: used_tables, rows: 0 }
+    }
+
+    /// Stops counting the fields that `encoding` does not read.
+    pub fn leave_out_unread(&mut self, encoding: &Encoding) {
+        for (count, summary) in self.fields.iter_mut().zip(encoding.field_summaries()) {
+            count.take_if(|_| summary.is_none());
+        }
     }
 
     /// Counts a batch. `keys` has one entry for each lookup, and `found` one for each parameter.

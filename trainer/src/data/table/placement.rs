@@ -134,14 +134,17 @@ fn check_has_no_header(
     }
     // If a number or a label is read, an unknown header fails to parse and is a bad line. Otherwise
     // the header could be scored as data, so it is looked for here.
-    let has_numbers =
-        schema.columns.iter().any(|column| column.numbers() > 0 && !column.is_dropped);
+    let has_numbers = schema
+        .columns
+        .iter()
+        .any(|column| column.numbers() > 0 && !column.is_dropped && !column.is_unread);
     let could_be_scored = context.purpose != Purpose::Training && !has_numbers;
     if !could_be_scored || preview.has_header == Some(false) {
         return Ok(());
     }
     let first_name = schema
         .fields()
+        .filter(|(_, column)| !column.is_unread)
         .find_map(|(index, column)| column.known_name().map(|_| column.title(index)));
     let problem = match (judge(preview, 0, width), first_name) {
         (HeaderVerdict::Data, _) => return Ok(()),
@@ -176,7 +179,7 @@ pub(super) fn by_name(
             Role::Ignored => false,
             Role::Weight => purpose == Purpose::Training,
             Role::Label => purpose != Purpose::Prediction && schema.target != Label::Positive,
-            Role::Number | Role::Category | Role::Sequence => true,
+            Role::Number | Role::Category | Role::Sequence => !column.is_unread,
         }
     };
     let Some(missing_column) =

@@ -55,7 +55,7 @@ impl ReadPlan {
             let is_read = match column.role {
                 Role::Ignored => false,
                 Role::Label | Role::Weight => context.purpose != Purpose::Prediction,
-                Role::Number | Role::Category | Role::Sequence => true,
+                Role::Number | Role::Category | Role::Sequence => !column.is_unread,
             };
             *field = field.filter(|_| is_read);
         }
