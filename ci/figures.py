@@ -214,11 +214,13 @@ def check_labelled(case: Case, label: str, by: str, auc_by: str = "") -> None:
     case.report()
 
 
-def check_recall(case: Case) -> None:
+def check_recall(case: Case, catalogue: pd.DataFrame) -> None:
     """Scores every user against every item with `predict`, and ranks the items in scikit-learn."""
-    ours = case.evaluate("")
+    case.write("items.csv", catalogue)
+    ours = case.evaluate("--items items.csv")
     users, user_rows = np.unique(case.test["user_id"], return_inverse=True)
-    items, labels = np.unique(case.test["item_id"], return_inverse=True)
+    items = np.unique(catalogue["item_id"])
+    labels = np.searchsorted(items, case.test["item_id"])
     pairs = {"user_id": np.repeat(users, len(items)), "item_id": np.tile(items, len(users))}
     case.write("pairs.csv", pd.DataFrame(pairs))
     scores = case.predict("pairs.csv").reshape(len(users), -1)[user_rows]
@@ -255,7 +257,9 @@ def main() -> None:
     check_labelled(Case("InstEval, 5 classes", "logistic", ratings, flags), "y", "dept")
     check_labelled(Case("InstEval, regression", "linear", ratings, flags), "y", "dept")
     pairs = ratings.rename(columns={"s": "user_id", "d": "item_id"})[["user_id", "item_id"]]
-    check_recall(Case("InstEval, retrieval", "retrieval", pairs, "--num_passes 2"))
+    check_recall(
+        Case("InstEval, retrieval", "retrieval", pairs, "--num_passes 2"), pairs[["item_id"]]
+    )
 
 
 if __name__ == "__main__":

@@ -36,8 +36,11 @@ pub struct Flags {
     /// For an in_batch model, each K of recall at K [default: 1,10,100]
     #[arg(long, value_name = "K,...", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
     recall_at: Option<Vec<u32>>,
+    /// More candidates for recall at K, such as the whole catalogue; they need only the item's columns
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    items: Vec<PathBuf>,
     /// Leave out recall at K, which scores every record against every item
-    #[arg(long, conflicts_with = "recall_at")]
+    #[arg(long, conflicts_with_all = ["recall_at", "items"])]
     no_recall: bool,
     /// Records in a batch, on which an in_batch model's log loss and accuracy depend [default: 128 for such a model]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_BATCH_SIZE))]
@@ -69,6 +72,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         by: flags.by,
         auc_by: flags.auc_by,
         recall_at: if flags.no_recall { Some(Vec::new()) } else { flags.recall_at },
+        items: flags.items,
         batch_size: flags.batch_size.and_then(|size| NonZeroUsize::new(size as usize)),
         allow_unseen: flags.allow_unseen,
         threads: flags.trainer_count,

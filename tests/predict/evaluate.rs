@@ -117,6 +117,7 @@ fn a_regression_counts_each_record_by_its_weight() {
     for (flags, words) in [
         ("weightless.csv", "no record has a weight above 0"),
         ("new.csv --auc_by x", "AUC needs a model of two classes"),
+        ("new.csv --items new.csv", "leave out --items"),
         ("new.csv --recall_at 5", "needs a model with an in_batch loss"),
     ] {
         workspace.run(&format!("evaluate --model out --data {flags}")).assert_failed(2, words);
@@ -174,6 +175,9 @@ fn recall_ranks_each_item_among_all_and_shares_ties() {
     // Items that training never saw have one vector.
     let unseen = evaluate(&workspace, "unseen.csv");
     assert_eq!(unseen["recall_at"], json!({"1": 0.25, "10": 1.0, "100": 1.0}));
+    workspace.write("items.csv", "item_id\n103\n104\n104\n");
+    let with_items = evaluate(&workspace, "unseen.csv --items items.csv");
+    assert_has(&with_items, &json!({"samples": 4, "items": 5, "recall_at": {"1": 0.2}}));
     assert_eq!(evaluate(&workspace, "new.csv --no_recall")["recall_at"], json!({}));
 }
 

@@ -18,6 +18,7 @@ pub(crate) const GROUP: Setting = Setting("group");
 pub(crate) const HEADER: Setting = Setting("header");
 pub(crate) const IGNORE: Setting = Setting("ignore");
 pub(crate) const INIT_MODEL_PATH: Setting = Setting("init_model_path");
+pub(crate) const ITEMS: Setting = Setting("items");
 pub(crate) const KEEP: Setting = Setting("keep");
 pub(crate) const LABEL: Setting = Setting("label");
 pub(crate) const LAYER: Setting = Setting("layer");

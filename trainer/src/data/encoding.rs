@@ -95,6 +95,11 @@ impl Encoding {
         }
     }
 
+    /// The field that identifies an item, if the loss has one.
+    pub fn item_field(&self) -> Option<usize> {
+        self.schema.counted_field()
+    }
+
     /// Returns this encoding for files that need only the columns of `inputs`. Every other input
     /// is read as missing.
     pub fn reading_only(&self, inputs: &Group) -> Self {

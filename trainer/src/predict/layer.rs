@@ -34,24 +34,24 @@ impl VectorLayer {
             listed(vectors.map(|layer| quoted(&layer.name)))
         )))
     }
+}
 
-    /// The numbers and the fields of a record on which the layer's vector depends.
-    pub fn inputs(&self, graph: &Graph) -> Group {
-        let mut inputs = Group::default();
-        let mut is_needed = vec![false; self.node + 1];
-        is_needed[self.node] = true;
-        for index in (0..=self.node).rev() {
-            if !is_needed[index] {
-                continue;
-            }
-            let op = &graph.nodes[index].op;
-            match op {
-                Op::Numbers(numbers) => inputs.numbers.extend(numbers),
-                Op::Image(image) => inputs.numbers.extend(0..image.len()),
-                Op::Embedding(embedding) => inputs.fields.extend(graph.fields(embedding.fields)),
-                _ => op.inputs().into_iter().for_each(|input| is_needed[input] = true),
-            }
+/// The numbers and the fields of a record on which a node's output depends.
+pub(super) fn inputs_of(graph: &Graph, node: usize) -> Group {
+    let mut inputs = Group::default();
+    let mut is_needed = vec![false; node + 1];
+    is_needed[node] = true;
+    for index in (0..=node).rev() {
+        if !is_needed[index] {
+            continue;
         }
-        inputs
+        let op = &graph.nodes[index].op;
+        match op {
+            Op::Numbers(numbers) => inputs.numbers.extend(numbers),
+            Op::Image(image) => inputs.numbers.extend(0..image.len()),
+            Op::Embedding(embedding) => inputs.fields.extend(graph.fields(embedding.fields)),
+            _ => op.inputs().into_iter().for_each(|input| is_needed[input] = true),
+        }
     }
+    inputs
 }

@@ -17,7 +17,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use self::layer::VectorLayer;
+use self::layer::{VectorLayer, inputs_of};
 pub use self::output::TableOptions;
 pub use self::records::RecordScorer;
 use self::scorer::BatchRows;
@@ -107,7 +107,8 @@ impl Predictor {
         let (graph, encoding) = (self.model.graph(), &self.model.description().encoding);
         let find_layer = |name| VectorLayer::find(graph, name, &self.path);
         let layer = options.layer.as_deref().map(find_layer).transpose()?;
-        let for_layer = layer.as_ref().map(|layer| encoding.reading_only(&layer.inputs(graph)));
+        let for_layer =
+            layer.as_ref().map(|layer| encoding.reading_only(&inputs_of(graph, layer.node)));
         let encoding = for_layer.as_ref().unwrap_or(encoding);
         let (files, request) = self.files_and_request(&options.data, &options.dialect)?;
         let input = Arc::new(ScoringInput::new(files, encoding, &request, &options.keep));

@@ -28,7 +28,7 @@ use crate::data::{BatchStream, DataOptions, KeptColumn, OwnedValue, ScoringBatch
 use crate::error::{Error, Location, Result, quoted};
 use crate::loss::Sample;
 use crate::model::Loss;
-use crate::option_names::{AUC_BY, BY, RECALL_AT};
+use crate::option_names::{AUC_BY, BY, ITEMS, RECALL_AT};
 
 /// An in-batch loss depends on the size of a batch, which a saved model does not record. This is
 /// training's default.
@@ -48,6 +48,8 @@ pub struct EvaluationOptions {
     pub auc_by: Vec<String>,
     /// Each K of recall at K. `None` gives a retrieval model the default ones.
     pub recall_at: Option<Vec<u32>>,
+    /// Files of items that are candidates for recall at K, beside those of the data.
+    pub items: Vec<PathBuf>,
     /// The number of records that are scored together.
     pub batch_size: Option<NonZeroUsize>,
     /// Columns that may hold no value that training saw. `*` is a wildcard.
@@ -102,7 +104,7 @@ impl Predictor {
         let input = self.labelled_input(options)?;
         self.check_keys_match(&input, batch_size, &options.allow_unseen)?;
         let mut ranker = (!task.cutoffs.is_empty())
-            .then(|| Ranker::collect_items(self, &input, batch_size, options.threads))
+            .then(|| Ranker::collect_items(self, &input, batch_size, options))
             .transpose()?;
 
         let mut counters = Counters::new(task, options);
@@ -154,9 +156,10 @@ impl Predictor {
             (None, Loss::InBatch) => DEFAULT_CUTOFFS.to_vec(),
             (cutoffs, _) => cutoffs.clone().unwrap_or_default(),
         };
-        if !cutoffs.is_empty() && loss != Loss::InBatch {
+        if loss != Loss::InBatch && !(cutoffs.is_empty() && options.items.is_empty()) {
+            let option = if cutoffs.is_empty() { ITEMS } else { RECALL_AT };
             return refuse(format!(
-                "recall at K needs a model with an in_batch loss; leave out {RECALL_AT}"
+                "recall at K needs a model with an in_batch loss; leave out {option}"
             ));
         }
         cutoffs.sort_unstable();

@@ -1,16 +1,17 @@
-//! Ranks each record's item among all the items of the data, for a retrieval model's recall at K.
+//! Ranks each record's item among all the items, for a retrieval model's recall at K.
 
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
+use super::EvaluationOptions;
 use crate::cpu::DotProducts;
 use crate::data::{Batch, BatchStream, ScoringInput};
 use crate::error::{Error, Result};
 use crate::model::Op;
 use crate::option_names::NO_RECALL;
+use crate::predict::layer::inputs_of;
 use crate::predict::{Predictor, Scorer};
 
 /// Every record is scored against every item, so the time grows with the product of their numbers.
@@ -33,6 +34,7 @@ pub(super) struct Rank {
 pub(super) struct Ranker {
     /// The node that gives a record's query vector.
     query_node: usize,
+    item_node: usize,
     width: usize,
     /// The number of each item's vector in `vectors`.
     indices: HashMap<u64, usize>,
@@ -48,13 +50,13 @@ impl Rank {
 }
 
 impl Ranker {
-    /// Reads all the data for a model with an in-batch loss. Each item gets the vector of its first
-    /// record.
+    /// Reads the files of items, if there are any, and then all the data, for a model with an
+    /// in-batch loss. Each item gets the vector of its first record.
     pub fn collect_items(
         predictor: &Predictor,
-        input: &Arc<ScoringInput>,
+        data: &Arc<ScoringInput>,
         batch_size: usize,
-        threads: NonZeroUsize,
+        options: &EvaluationOptions,
     ) -> Result<Self> {
         let graph = predictor.model.graph();
         let Op::AllPairs(dot) = graph.nodes[graph.output].op else {
@@ -62,32 +64,60 @@ impl Ranker {
         };
         // The dot product's scale is positive, so it changes no rank.
         let [query_node, item_node] = dot.inputs;
-        let width = graph.nodes[item_node].form.width();
-        let (mut indices, mut vectors, mut records) = (HashMap::new(), Vec::new(), 0);
-        let mut scorer = Scorer::new(predictor, threads)?;
-        let mut stream = BatchStream::open(input, batch_size)?;
+        let mut ranker = Self {
+            query_node,
+            item_node,
+            width: graph.nodes[item_node].form.width(),
+            indices: HashMap::new(),
+            vectors: Vec::new(),
+            products: DotProducts::new(options.threads)?,
+        };
+        let mut scorer = Scorer::new(predictor, options.threads)?;
+        if !options.items.is_empty() {
+            let (mut inputs, encoding) = (inputs_of(graph, item_node), data.encoding());
+            inputs.fields.extend(encoding.item_field());
+            let (files, request) = predictor.files_and_request(&options.items, &options.dialect)?;
+            let items =
+                Arc::new(ScoringInput::new(files, &encoding.reading_only(&inputs), &request, &[]));
+            predictor.check_keys_match(&items, batch_size, &options.allow_unseen)?;
+            ranker.add_items(&mut scorer, &items, batch_size, false)?;
+        }
+        let records = ranker.add_items(&mut scorer, data, batch_size, true)?;
+        tracing::info!("ranking {} items for each of {records} records", ranker.items());
+        Ok(ranker)
+    }
+
+    /// Adds the new items of `input`, and returns its number of records. `is_ranked` says whether
+    /// the items will be ranked for those records.
+    fn add_items(
+        &mut self,
+        scorer: &mut Scorer<'_>,
+        input: &Arc<ScoringInput>,
+        batch_size: usize,
+        is_ranked: bool,
+    ) -> Result<u64> {
+        let (mut stream, mut records) = (BatchStream::open(input, batch_size)?, 0);
         while stream.advance()? {
             let batch = &stream.chunk().batch;
-            if batch.items.iter().any(|item| !indices.contains_key(item)) {
+            if batch.items.iter().any(|item| !self.indices.contains_key(item)) {
                 scorer.score(batch)?;
-                let rows =
-                    batch.items.iter().zip(scorer.node_output(item_node).chunks_exact(width));
-                for ((&item, vector), record) in rows.zip(records + 1..) {
-                    if let Entry::Vacant(entry) = indices.entry(item) {
+                let vectors = scorer.node_output(self.item_node).chunks_exact(self.width);
+                for ((&item, vector), record) in batch.items.iter().zip(vectors).zip(records + 1..)
+                {
+                    if let Entry::Vacant(entry) = self.indices.entry(item) {
                         if !vector.iter().all(|value| value.is_finite()) {
                             return Err(Error::NonFiniteScore { record });
                         }
-                        entry.insert(vectors.len() / width);
-                        vectors.extend_from_slice(vector);
+                        entry.insert(self.vectors.len() / self.width);
+                        self.vectors.extend_from_slice(vector);
                     }
                 }
             }
             records += batch.rows() as u64;
-            check_size(records, indices.len(), width)
+            check_size(if is_ranked { records } else { 0 }, self.items(), self.width)
                 .map_err(|problem| input.files.location().refuse(problem))?;
         }
-        tracing::info!("ranking {} items for each of {records} records", indices.len());
-        Ok(Self { query_node, width, indices, vectors, products: DotProducts::new(threads)? })
+        Ok(records)
     }
 
     pub fn items(&self) -> usize {
@@ -120,19 +150,21 @@ impl Ranker {
     }
 }
 
-/// Refuses data whose first `records` records are too much to rank already.
+/// Refuses to rank this many items for this many records.
 fn check_size(records: u64, items: usize, width: usize) -> Result<(), String> {
-    let limit = if records.saturating_mul(items as u64) > MAX_PAIRS {
-        "recall at K scores at most 10^12 pairs of a record and an item"
-    } else if items * width > MAX_ITEM_VALUES {
-        "their vectors take more than the 1 GiB that recall at K may use"
-    } else {
-        return Ok(());
-    };
-    Err(format!(
-        "the first {records} records have {items} different items, and {limit}; evaluate a sample \
-         of the records, or pass {NO_RECALL}"
-    ))
+    if records.saturating_mul(items as u64) > MAX_PAIRS {
+        return Err(format!(
+            "the first {records} records and {items} items are more than the 10^12 pairs that \
+             recall at K scores; evaluate a sample of the records, or pass {NO_RECALL}"
+        ));
+    }
+    if items * width > MAX_ITEM_VALUES {
+        return Err(format!(
+            "the vectors of the first {items} items take more than the 1 GiB that recall at K may \
+             use; evaluate with fewer items, or pass {NO_RECALL}"
+        ));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -47,7 +47,7 @@ impl Evaluation {
             notes.push(format!("The positive class is {positive:?}."));
         }
         if let Some(items) = self.items {
-            notes.push(format!("Recall is among the data's {}.", plural(items as u64, "item")));
+            notes.push(format!("Recall is among {}.", plural(items as u64, "item")));
         }
         if self.task.loss == Loss::InBatch {
             notes.push("Log loss and accuracy are among the items of a batch.".to_owned());
