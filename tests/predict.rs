@@ -1,6 +1,5 @@
-//! `outrigger predict` and `outrigger serve`, on models whose weights are known.
+//! `outrigger predict`, `evaluate` and `serve`, on models whose weights are known.
 
-#[path = "predict/evaluate.rs"]
 mod evaluate;
 mod serve;
 #[allow(dead_code, reason = "these tests start no processes that they must look for")]

@@ -23,7 +23,9 @@ impl DotProducts {
         let (rows, columns) = (left.len() / width, right.len() / width);
         self.products.resize(rows * columns, 0.0);
         let (left, right) = (Matrix::new(left, rows), Matrix::new(right, columns).transposed());
-        MatrixMut::new(&mut self.products, rows).multiply_parallel(&self.threads, left, right);
+        // Equal vectors must get equal products, wherever they stand in their list.
+        let target = MatrixMut::new(&mut self.products, rows).in_order(true);
+        target.multiply_parallel(&self.threads, left, right);
         &self.products
     }
 }

@@ -142,13 +142,15 @@ fn more_classes_are_calibrated_by_the_best_classs_probability() {
 
 #[test]
 fn the_figures_of_training_come_again_bit_for_bit() {
-    for example in ["ctr", "linear", "retrieval", "dssm"] {
+    for example in ["ctr", "linear", "retrieval", "dssm", "dlrm"] {
         let workspace = Workspace::new(&[]);
         let flags = "--train_data generated:300 --test_data generated:200 --num_passes 1";
         let mut train = super::outrigger(&format!("train {flags} --save_dir out --json --config"));
         train.arg(format!("{EXAMPLES}/{example}.toml")).args(["--batch_size", "64"]);
         let tested = super::run(train.current_dir(&workspace.0)).json()["test"].take();
-        let found = evaluate(&workspace, "generated:200 --batch_size 64 --allow_unseen");
+        let batch_size = if example == "retrieval" { 64 } else { 7 };
+        let flags = format!("generated:200 --batch_size {batch_size} --allow_unseen");
+        let found = evaluate(&workspace, &flags);
         assert_eq!(found["samples"], 200);
         for (key, figure) in tested.as_object().unwrap() {
             assert_eq!(&found[key], figure, "{example}: {key}");
