@@ -26,7 +26,7 @@ pub struct Flags {
     /// The file to write. An earlier one stays until the new one is whole
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
-    /// [default: by the output's extension, .safetensors or .tar]
+    /// [default: by the output's extension, .safetensors, .tar or .onnx]
     #[arg(long)]
     format: Option<FormatFlag>,
 }
@@ -38,6 +38,8 @@ enum FormatFlag {
     Safetensors,
     /// PaddlePaddle's tar, which needs tables of a declared size
     Paddle,
+    /// A graph for ONNX Runtime, with the scaling of numbers and the tables
+    Onnx,
 }
 
 impl Flags {
@@ -47,8 +49,9 @@ impl Flags {
                 Ok(ExportFormat::Safetensors)
             }
             (Some(FormatFlag::Paddle), _) | (None, Some("tar")) => Ok(ExportFormat::Paddle),
+            (Some(FormatFlag::Onnx), _) | (None, Some("onnx")) => Ok(ExportFormat::Onnx),
             (None, _) => Err(Failure::usage(format_args!(
-                "--output {:?} ends in neither .safetensors nor .tar; rename it, or pass --format",
+                "--output {:?} ends in none of .safetensors, .tar and .onnx; rename it, or pass --format",
                 self.output
             ))),
         }

@@ -112,6 +112,12 @@ fn three_shards_export_what_the_trainer_saved_and_so_do_two_with_a_copy_but_not_
             {"format": "safetensors", "bytes": saved.len(), "steps": 30, "finished": true}
         );
         assert_eq!(report, expected);
+
+        let report = workspace.run("export --save_dir a b c --output shards.onnx").json();
+        workspace.run("export --model job --output saved --format onnx").json();
+        let onnx = workspace.read("shards.onnx");
+        assert!(workspace.read("saved") == onnx, "{model}");
+        assert!(report["format"] == "onnx" && report["bytes"] == onnx.len(), "{report}");
     }
 }
 

@@ -53,6 +53,11 @@ impl Lookup {
         self.parts.iter().flatten().copied()
     }
 
+    /// The number that is added to the keys of each of [`fields`](Self::fields).
+    pub fn salts(&self) -> impl Iterator<Item = u64> {
+        self.parts.iter().flat_map(|part| 0..part.len() as u64).map(|index| self.salt(index))
+    }
+
     /// Finds the part that holds this position of [`fields`](Self::fields). Returns the part's
     /// first position, and the part.
     pub(super) fn part_at(&self, position: usize) -> (usize, &[usize]) {

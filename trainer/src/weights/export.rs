@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::native::{Contents, TablesDescription};
 use super::output::OutputFile;
 use super::sources::{CheckpointSource, WeightSource};
-use super::{SavedModel, native, paddle};
+use super::{SavedModel, native, onnx, paddle};
 use crate::error::{Location, Result};
 use crate::folder;
 use crate::model::{Description, Graph, Parameter};
@@ -24,6 +24,8 @@ pub enum ExportFormat {
     Safetensors,
     /// The tar of PaddlePaddle's `to_tar`. It holds no hashed tables.
     Paddle,
+    /// A graph for ONNX Runtime, which scales numbers and looks keys up itself.
+    Onnx,
 }
 
 /// A model that was opened from checkpoints or from a saved file, and can be written in any
@@ -142,6 +144,7 @@ fn write_model(
             }
             paddle::write(source, parameters, seed, output)
         }
+        ExportFormat::Onnx => onnx::write(source, description, graph, output),
     }
 }
 
@@ -150,11 +153,15 @@ fn write_tables(
     format: ExportFormat,
     output: OutputFile<'_>,
 ) -> Result<u64> {
-    if format == ExportFormat::Paddle {
-        return Err(Location::file(output.path).refuse(
-            "Paddle's tar needs the layers' shapes, which a Python job does not store; \
-             export its tables as safetensors",
-        ));
+    let need = match format {
+        ExportFormat::Safetensors => None,
+        ExportFormat::Paddle => Some("Paddle's tar needs the layers' shapes"),
+        ExportFormat::Onnx => Some("ONNX needs the layers"),
+    };
+    if let Some(need) = need {
+        return Err(Location::file(output.path).refuse(format!(
+            "{need}, which a Python job does not store; export its tables as safetensors"
+        )));
     }
     let (job, contents) = (checkpoint.job(), Contents::Tables);
     let parameters: Vec<_> = job.tables.iter().cloned().map(Parameter::from_table).collect();

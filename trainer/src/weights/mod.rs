@@ -1,12 +1,14 @@
 //! Gets weights into and out of a job, in memory that does not grow with the tables.
 //!
-//! On the way out, one of the `sources` feeds the writer of a format: `native` (safetensors) or
-//! `paddle`. On the way in, each format's reader lists its tensors, and `start` loads them.
+//! On the way out, one of the `sources` feeds the writer of a format: `native` (safetensors),
+//! `paddle` or `onnx`. On the way in, the reader of one of the first two lists its tensors, and
+//! `start` loads them.
 
 mod export;
 mod input;
 mod key_index;
 mod native;
+mod onnx;
 mod output;
 mod paddle;
 mod remote;
