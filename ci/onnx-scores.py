@@ -134,7 +134,9 @@ def compare(outrigger: Path, model: str, data: Dataset, *flags: str, then: str =
         folder = Path(name)
 
         def run(*command: str | Path) -> str:
-            done = subprocess.run(command, cwd=folder, text=True, timeout=600, capture_output=True)
+            done = subprocess.run(
+                command, cwd=folder, text=True, timeout=600, capture_output=True, check=False
+            )
             if done.returncode != 0:
                 sys.exit(f"{model} on {data.name} failed:\n{done.stderr}")
             return done.stdout
