@@ -33,6 +33,12 @@ pub struct Flags {
     /// Also give the mean AUC within the groups that these columns make, such as the user
     #[arg(long, value_name = "COLUMN,...", value_delimiter = ',')]
     auc_by: Vec<String>,
+    /// The column of sample weights [default: the one that the model was trained with]
+    #[arg(long, value_name = "COLUMN")]
+    weight: Option<String>,
+    /// Count every record once, although the model was trained with sample weights
+    #[arg(long, conflicts_with = "weight")]
+    unweighted: bool,
     /// For an in_batch model, each K of recall at K [default: 1,10,100]
     #[arg(long, value_name = "K,...", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
     recall_at: Option<Vec<u32>>,
@@ -68,7 +74,12 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let subject = format!("{} on {}", flags.model.display(), flags::list(&data));
     let evaluation = Predictor::open(&flags.model)?.evaluate(&EvaluationOptions {
         data: flags.data,
-        dialect: DataOptions { skip_bad_lines: flags.skip_bad_lines, ..flags.dialect.options() },
+        dialect: DataOptions {
+            weight: flags.weight,
+            skip_bad_lines: flags.skip_bad_lines,
+            ..flags.dialect.options()
+        },
+        is_unweighted: flags.unweighted,
         by: flags.by,
         auc_by: flags.auc_by,
         recall_at: if flags.no_recall { Some(Vec::new()) } else { flags.recall_at },

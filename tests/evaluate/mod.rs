@@ -227,3 +227,32 @@ fn one_class_leaves_some_figures_undefined_and_bad_lines_can_be_skipped() {
     let has_line = |words| ending.log.iter().any(|line| line.contains(words));
     assert!(has_line(r#"every label is "1""#) && has_line("new.csv:4"), "{:?}", ending.log);
 }
+
+#[test]
+fn data_without_trainings_weights_needs_another_column_or_to_be_called_unweighted() {
+    let workspace = Workspace::new(&[
+        ("train.csv", "x,w,price\n1.5,1,0.5\n3.5,2,7\n"),
+        ("renamed.csv", "x,count,price\n1,3,2\n4,1,6\n"),
+        ("both.csv", "x;w;count;price\n1;9;1,500;2\n4;1;0,5;6\n"),
+        ("bare.csv", "1,2\n4,6\n"),
+    ]);
+    workspace.load_with("linear", &[1.0], &[0.0], "--weight w");
+    // The errors are 1 and 2.
+    for (flags, error) in [
+        ("renamed.csv --weight count --by x", 1.75),
+        ("renamed.csv --unweighted", 2.5),
+        ("both.csv", 1.3),
+        ("both.csv --weight count", 1.75),
+        ("both.csv --unweighted", 2.5),
+        ("bare.csv --unweighted", 2.5),
+    ] {
+        assert_has(&evaluate(&workspace, flags), &json!({"mean_squared_error": error}));
+    }
+    for (flags, words) in [
+        ("renamed.csv", r#"lacks column "w", which held the sample weights"#),
+        ("bare.csv", "add them, or pass --unweighted"),
+        ("renamed.csv --weight n", r#"--weight "n" is not a column"#),
+    ] {
+        workspace.run(&format!("evaluate --model out --data {flags}")).assert_failed(2, words);
+    }
+}

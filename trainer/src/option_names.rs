@@ -39,5 +39,6 @@ pub(crate) const SKIP_BAD_LINES: Setting = Setting("skip_bad_lines");
 pub(crate) const TEST_DATA: Setting = Setting("test_data");
 pub(crate) const TRAIN_DATA: Setting = Setting("train_data");
 pub(crate) const TRAINER_COUNT: Setting = Setting("trainer_count");
+pub(crate) const UNWEIGHTED: Setting = Setting("unweighted");
 pub(crate) const USE_GPU: Setting = Setting("use_gpu");
 pub(crate) const WEIGHT: Setting = Setting("weight");

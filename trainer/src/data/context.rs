@@ -7,6 +7,7 @@ use outrigger_pserver::Setting;
 use super::profile::Profile;
 use super::request::DataSpec;
 use super::schema::{Format, Label, Schema};
+use crate::option_names::WEIGHT;
 
 /// What the data is read for, which decides the columns that a file may lack.
 #[derive(Clone, Copy, PartialEq)]
@@ -16,7 +17,7 @@ pub(super) enum Purpose {
     Testing,
     /// The labels and weights may be absent, and are not read.
     Prediction,
-    /// The labels and weights are read as in testing, and the inputs as in prediction.
+    /// The labels and weights are read as in training, and the inputs as in prediction.
     Evaluation,
 }
 
@@ -57,6 +58,11 @@ impl KeptColumn {
     /// The columns that one option names.
     pub fn list(names: &[String], option: Setting) -> Vec<Self> {
         names.iter().map(|name| Self { name: name.clone(), option }).collect()
+    }
+
+    /// Whether the column's values become the records' sample weights, and are not copied.
+    pub(super) fn is_weight(&self) -> bool {
+        self.option == WEIGHT
     }
 }
 

@@ -60,6 +60,13 @@ impl Moments {
 }
 
 impl Encoding {
+    /// Lets a file lack training's column of sample weights, and skips that column if it is there.
+    pub fn leave_weights_unread(&mut self) {
+        for column in &mut self.schema.columns {
+            column.is_unread |= column.role == Role::Weight;
+        }
+    }
+
     pub fn layout(&self) -> Layout {
         let schema = &self.schema;
         let (mut numbers, mut fields) = (0, 0);

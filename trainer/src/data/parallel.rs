@@ -163,7 +163,7 @@ impl<'a, F: ChunkFormat> ParallelReader<'a, F> {
     fn start(&mut self, rows: Box<dyn RowSource>) -> Result<()> {
         static CORES: LazyLock<usize> =
             LazyLock::new(|| thread::available_parallelism().map_or(1, NonZeroUsize::get));
-        let ReadContext { schema, spec, purpose, drops_zero_weights, .. } = self.context;
+        let ReadContext { schema, spec, purpose, drops_zero_weights, kept, .. } = self.context;
         let columns = schema.columns.len().max(self.format.profiled_columns()).max(1);
         let threads = (MAX_COLUMNS_OF_ALL_THREADS / columns).clamp(1, MAX_THREADS.min(*CORES));
         let chunk_bytes = CHUNK_BYTES.max(columns * CHUNK_BYTES_PER_COLUMN);
@@ -172,13 +172,16 @@ impl<'a, F: ChunkFormat> ParallelReader<'a, F> {
         let spare_parts;
         (self.spare_parts, spare_parts) = mpsc::sync_channel(threads * QUEUED_CHUNKS_PER_THREAD);
         let unread = Mutex::new(UnreadRows { rows, chunks: sender, spare_parts, has_ended: false });
-        let shared = Arc::new((unread, schema.clone(), spec.clone()));
+        let shared = Arc::new((unread, schema.clone(), spec.clone(), kept.to_vec()));
         for _ in 0..threads {
             let (shared, format) = (shared.clone(), self.format.clone());
             let work = move || {
-                let (unread, schema, spec) = &*shared;
-                let context =
-                    ReadContext { drops_zero_weights, ..ReadContext::new(schema, purpose, spec) };
+                let (unread, schema, spec, kept) = &*shared;
+                let context = ReadContext {
+                    drops_zero_weights,
+                    kept,
+                    ..ReadContext::new(schema, purpose, spec)
+                };
                 let mut reader = format.reader(&context);
                 while convert_next_chunk(unread, chunk_bytes, &mut reader).is_some() {}
             };

@@ -83,8 +83,8 @@ pub(super) struct Column {
     /// The first training files lack the column, and their rows count as missing it.
     #[serde(rename = "late", default, skip_serializing_if = "is_default")]
     pub is_late: bool,
-    /// The layer that `predict` writes does not depend on this input, so a file with a header may
-    /// lack it.
+    /// The result does not depend on this input or sample weight, so a file with a header may lack
+    /// it.
     #[serde(skip)]
     pub is_unread: bool,
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use super::fast_path::FastColumn;
+use super::kept::{KeptReading, copied_value};
 use super::plan::ReadPlan;
 use crate::data::context::Purpose;
 use crate::data::label::read_label;
@@ -13,7 +14,7 @@ use crate::data::record::{Record, RowError};
 use crate::data::schema::{Column, Role, Schema, ValueType};
 use crate::data::value::key::{self, KeyError};
 use crate::data::value::number::{Parsed, is_formatted_number};
-use crate::data::value::{OwnedValue, RowValues, Value, split_list};
+use crate::data::value::{RowValues, Value, split_list};
 use crate::error::quoted;
 use crate::option_names::{CATEGORICAL, DECIMAL, IGNORE, SEQUENCES};
 
@@ -23,6 +24,8 @@ pub(super) struct RowConverter<'a> {
     schema: &'a Schema,
     pub purpose: Purpose,
     pub plan: ReadPlan,
+    /// The fields that options name, and what becomes of each.
+    pub kept: Vec<(usize, KeptReading)>,
     /// Whether errors say how to mend a file or its options. A request has neither.
     pub gives_remedies: bool,
     /// The fast path of each column of the schema, if it has one.
@@ -65,6 +68,7 @@ impl<'a> RowConverter<'a> {
             schema,
             purpose,
             plan,
+            kept: Vec::new(),
             gives_remedies: true,
             fast_columns,
             profiled_apart,
@@ -93,8 +97,21 @@ impl<'a> RowConverter<'a> {
             outcome = outcome.and_then(|()| self.convert_column(row, index, record));
             index += 1;
         }
-        record.kept.extend(self.plan.kept.iter().map(|&field| kept_value(row, field)));
-        outcome
+        outcome.and_then(|()| self.convert_kept(row, record))
+    }
+
+    /// Reads the fields that options name, once the schema's columns are in `record`.
+    fn convert_kept(&self, row: &impl RowValues, record: &mut Record) -> Result<(), RowError> {
+        for &(field, ref reading) in &self.kept {
+            match reading {
+                KeptReading::Copy => record.kept.push(copied_value(row, field)),
+                KeptReading::Weight(column) => {
+                    let placed = PlacedColumn { column, index: field, field, gives_remedies: true };
+                    record.weight = Some(self.weight(row.value(field), placed)?);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The index of the first column whose value `convert` refuses in this row.
@@ -370,19 +387,6 @@ fn for_each_item(
         }
         Value::Null => Ok(()),
         value => visit(value),
-    }
-}
-
-/// The value that `predict` copies to its output. A list is copied as its items, with spaces
-/// between them.
-fn kept_value(row: &impl RowValues, field: usize) -> OwnedValue {
-    match row.original(field) {
-        Value::List(length) => {
-            let items: Vec<_> =
-                (0..length).map(|index| row.item(field, index).to_string()).collect();
-            OwnedValue::String(items.join(" ").into_bytes())
-        }
-        value => OwnedValue::new(value),
     }
 }
 

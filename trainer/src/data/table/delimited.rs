@@ -68,7 +68,9 @@ impl DelimitedRows {
             .iter()
             .zip(&schema.columns)
             .filter(|(_, column)| is_numeric(column.role) || column.value_type == ValueType::Time);
-        let numeric: Vec<usize> = numeric.filter_map(|(field, _)| *field).collect();
+        let mut numeric: Vec<usize> = numeric.filter_map(|(field, _)| *field).collect();
+        let weights = kept.iter().zip(context.kept).filter(|(_, column)| column.is_weight());
+        numeric.extend(weights.map(|(field, _)| field));
         let mut plan = ReadPlan::new(fields, kept);
         plan.locale = preview.locale(start, width, &numeric)?;
         if start > 1 {

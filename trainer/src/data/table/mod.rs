@@ -6,6 +6,7 @@ mod delimited;
 mod fast_path;
 mod header;
 mod json;
+mod kept;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod placement;

@@ -7,7 +7,7 @@ use super::preview::FilePreview;
 use crate::data::context::{Purpose, ReadContext};
 use crate::data::schema::{Column, Label, Role, Schema, fields_by_name};
 use crate::error::Result;
-use crate::option_names::HEADER;
+use crate::option_names::{HEADER, UNWEIGHTED, WEIGHT};
 
 /// For each column, the field of the file that holds it, if any does.
 pub(super) type FieldMap = Vec<Option<usize>>;
@@ -115,6 +115,18 @@ impl Placement {
                  delimiter at the end of a line"
             )));
         }
+        let lacks_weight = |(field, column): (&Option<usize>, &Column)| {
+            field.is_none()
+                && column.role == Role::Weight
+                && !column.is_unread
+                && !column.is_dropped
+        };
+        if purpose == Purpose::Evaluation && first.fields.iter().zip(columns).any(lacks_weight) {
+            return Err(preview.location(start).refuse(format!(
+                "with no header, {width} fields are too few to hold the sample weights that \
+                 training had; add them, or pass {UNWEIGHTED}"
+            )));
+        }
         Ok(padded(first))
     }
 }
@@ -177,7 +189,9 @@ pub(super) fn by_name(
         }
         match column.role {
             Role::Ignored => false,
-            Role::Weight => purpose == Purpose::Training,
+            Role::Weight => {
+                matches!(purpose, Purpose::Training | Purpose::Evaluation) && !column.is_unread
+            }
             Role::Label => purpose != Purpose::Prediction && schema.target != Label::Positive,
             Role::Number | Role::Category | Role::Sequence => !column.is_unread,
         }
@@ -199,6 +213,13 @@ pub(super) fn by_name(
         return Ok(in_order);
     }
     let column = &columns[missing_column];
+    if purpose == Purpose::Evaluation && column.role == Role::Weight {
+        return Err(format!(
+            "the header lacks column {}, which held the sample weights in training; name their \
+             column with {WEIGHT}, or pass {UNWEIGHTED}",
+            column.title(missing_column)
+        ));
+    }
     let is_label = purpose == Purpose::Evaluation && column.role == Role::Label;
     Err(format!(
         "the header lacks column {}{}; add or rename it",

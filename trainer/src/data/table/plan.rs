@@ -54,7 +54,9 @@ impl ReadPlan {
         for (field, column) in self.fields.iter_mut().zip(&context.schema.columns) {
             let is_read = match column.role {
                 Role::Ignored => false,
-                Role::Label | Role::Weight => context.purpose != Purpose::Prediction,
+                Role::Label | Role::Weight => {
+                    context.purpose != Purpose::Prediction && !column.is_unread
+                }
                 Role::Number | Role::Category | Role::Sequence => !column.is_unread,
             };
             *field = field.filter(|_| is_read);

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::mem;
 
 use super::convert::RowConverter;
+use super::kept::KeptReading;
 use super::plan::{ReadPlan, WeightFilter};
 use super::rows::{ChunkRows, NextRow, TableRows};
 use crate::data::context::{Purpose, ReadContext};
@@ -28,10 +29,12 @@ pub(super) struct TableReader<'a, R> {
 
 impl<'a, R: TableRows> TableReader<'a, R> {
     pub fn new(rows: R, mut plan: ReadPlan, context: &ReadContext<'a>) -> Self {
+        let kept = KeptReading::list(&plan, context);
         plan.remove_unread(context);
         let weight_filter = plan.weight_filter(context);
         let partial_profile = PartialProfile::new(plan.profiled.len());
-        let converter = RowConverter::new(context.schema, context.purpose, plan);
+        let mut converter = RowConverter::new(context.schema, context.purpose, plan);
+        converter.kept = kept;
         Self { rows, converter, weight_filter, partial_profile, profile: context.profile }
     }
 

@@ -28,7 +28,7 @@ use crate::data::{BatchStream, DataOptions, KeptColumn, OwnedValue, ScoringBatch
 use crate::error::{Error, Location, Result, quoted};
 use crate::loss::Sample;
 use crate::model::Loss;
-use crate::option_names::{AUC_BY, BY, ITEMS, RECALL_AT};
+use crate::option_names::{AUC_BY, BY, ITEMS, RECALL_AT, WEIGHT};
 
 /// An in-batch loss depends on the size of a batch, which a saved model does not record. This is
 /// training's default.
@@ -40,8 +40,11 @@ const DEFAULT_CUTOFFS: [u32; 3] = [1, 10, 100];
 pub struct EvaluationOptions {
     /// Files that are read as the training data was, with their labels.
     pub data: Vec<PathBuf>,
-    /// How the files are written, and whether their bad lines are skipped.
+    /// How the files are written, whether their bad lines are skipped, and which column has the
+    /// sample weights if training's does not.
     pub dialect: DataOptions,
+    /// Whether training's column of sample weights is left unread.
+    pub is_unweighted: bool,
     /// Columns for each of whose values the figures are given apart.
     pub by: Vec<String>,
     /// Columns within each of whose values AUC is computed, and then averaged.
@@ -169,9 +172,17 @@ impl Predictor {
 
     fn labelled_input(&self, options: &EvaluationOptions) -> Result<Arc<ScoringInput>> {
         let (files, request) = self.files_and_request(&options.data, &options.dialect)?;
-        let kept = [KeptColumn::list(&options.by, BY), KeptColumn::list(&options.auc_by, AUC_BY)];
-        let encoding = &self.model.description().encoding;
-        Ok(Arc::new(ScoringInput::labelled(files, encoding, &request, kept.concat())))
+        let weight = options.dialect.weight.as_slice();
+        let kept = [
+            KeptColumn::list(&options.by, BY),
+            KeptColumn::list(&options.auc_by, AUC_BY),
+            KeptColumn::list(weight, WEIGHT),
+        ];
+        let mut encoding = self.model.description().encoding.clone();
+        if options.is_unweighted || !weight.is_empty() {
+            encoding.leave_weights_unread();
+        }
+        Ok(Arc::new(ScoringInput::labelled(files, &encoding, &request, kept.concat())))
     }
 }
 
