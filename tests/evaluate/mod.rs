@@ -256,3 +256,34 @@ fn data_without_trainings_weights_needs_another_column_or_to_be_called_unweighte
         workspace.run(&format!("evaluate --model out --data {flags}")).assert_failed(2, words);
     }
 }
+
+#[test]
+fn groups_are_made_of_values_as_the_model_reads_them() {
+    let rows = "0.5,1003,Köln,0\n1.5,1004,NA,1\n".repeat(20);
+    let workspace = Workspace::new(&[("train.csv", &format!("x,user,city,label\n{rows}"))]);
+    workspace.train("logistic", "--categorical user --num_passes 1");
+    // The model does not read `id` and `town`, which are copies of `user` and `city`.
+    let rows = [
+        ("1.5", "1003", "Köln", "1"),
+        ("1.50", "1003.0", "Ko\u{308}ln", "0"),
+        ("2", "NULL", "NA", "1.0"),
+        ("2.0", "\\N", "NA", "0"),
+        ("?", "NA", "", "1"),
+    ];
+    let rows =
+        rows.map(|(x, user, city, label)| format!("{x},{user},{city},{user},{city},{label}\n"));
+    workspace.write("new.csv", format!("x,user,city,id,town,label\n{}", rows.concat()));
+    let found = evaluate(&workspace, "new.csv --by user,id,city,town,x,label --auc_by user,id");
+    let slices = |counts: &[(Option<&str>, u32)]| {
+        let values =
+            counts.iter().map(|(value, samples)| json!({"value": value, "samples": samples}));
+        json!({"values": Vec::from_iter(values)})
+    };
+    let users = slices(&[(Some("1003"), 2), (None, 3)]);
+    let cities = slices(&[(Some("Köln"), 2), (Some("NA"), 2), (None, 1)]);
+    let numbers = slices(&[(Some("1.5"), 2), (Some("2"), 2), (None, 1)]);
+    let labels = slices(&[(Some("0"), 2), (Some("1"), 3)]);
+    assert_has(&found["by"], &json!([users, users, cities, cities, numbers, labels]));
+    let groups = json!({"auc": 0.5, "groups": 1, "samples": 2});
+    assert_has(&found["group_auc"], &json!([groups, groups]));
+}

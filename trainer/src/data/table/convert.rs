@@ -14,7 +14,7 @@ use crate::data::record::{Record, RowError};
 use crate::data::schema::{Column, Role, Schema, ValueType};
 use crate::data::value::key::{self, KeyError};
 use crate::data::value::number::{Parsed, is_formatted_number};
-use crate::data::value::{RowValues, Value, split_list};
+use crate::data::value::{OwnedValue, RowValues, Value, split_list};
 use crate::error::quoted;
 use crate::option_names::{CATEGORICAL, DECIMAL, IGNORE, SEQUENCES};
 
@@ -105,6 +105,12 @@ impl<'a> RowConverter<'a> {
         for &(field, ref reading) in &self.kept {
             match reading {
                 KeptReading::Copy => record.kept.push(copied_value(row, field)),
+                KeptReading::Class => {
+                    record.kept.push(OwnedValue::String(record.label.clone().into()))
+                }
+                KeptReading::Group(grouping) => {
+                    record.kept.push(grouping.name(row, field, self.plan.locale))
+                }
                 KeptReading::Weight(column) => {
                     let placed = PlacedColumn { column, index: field, field, gives_remedies: true };
                     record.weight = Some(self.weight(row.value(field), placed)?);

@@ -73,6 +73,9 @@ impl DelimitedRows {
         numeric.extend(weights.map(|(field, _)| field));
         let mut plan = ReadPlan::new(fields, kept);
         plan.locale = preview.locale(start, width, &numeric)?;
+        let has_words =
+            |&field: &usize| preview.body(start, width).any(|row| is_word(row.field(field)));
+        plan.kept_with_words = plan.kept.iter().copied().filter(has_words).collect();
         if start > 1 {
             plan.header_below_title = Some(preview.location(start - 1));
         }

@@ -1,9 +1,10 @@
 //! Reads the columns that an option names: to copy them, to group by them, or as sample weights.
 
 use super::plan::ReadPlan;
-use crate::data::context::ReadContext;
-use crate::data::schema::{Column, Role, ValueType};
-use crate::data::value::{OwnedValue, RowValues, Value};
+use crate::data::context::{Purpose, ReadContext};
+use crate::data::schema::{Column, Label, Role, ValueType};
+use crate::data::value::number::{Parsed, is_whole};
+use crate::data::value::{Locale, OwnedValue, RowValues, Value, key};
 
 /// What becomes of a kept field's values.
 pub(super) enum KeptReading {
@@ -11,6 +12,22 @@ pub(super) enum KeptReading {
     Copy,
     /// They are the sample weights. The column is for messages.
     Weight(Column),
+    /// They are the labels, and each record is grouped by its class.
+    Class,
+    /// They name groups of records, so each value gets one spelling.
+    Group(Grouping),
+}
+
+/// Which values of a column are the same, and which are missing.
+#[derive(Clone, Copy)]
+pub(super) enum Grouping {
+    Category(ValueType),
+    Number,
+    Time,
+    /// The model has no type for the column. `has_words` says whether the first rows have a word.
+    Unread {
+        has_words: bool,
+    },
 }
 
 impl KeptReading {
@@ -22,9 +39,63 @@ impl KeptReading {
                 let name = Some(kept.name.clone());
                 return Self::Weight(Column::new(name, ValueType::Float, Role::Weight));
             }
-            Self::Copy
+            if context.purpose != Purpose::Evaluation {
+                return Self::Copy;
+            }
+            let field = plan.kept[index];
+            let unread = Grouping::Unread { has_words: plan.kept_with_words.contains(&field) };
+            let position = plan.fields.iter().position(|&other| other == Some(field));
+            let Some(column) = position.map(|position| &context.schema.columns[position]) else {
+                return Self::Group(unread);
+            };
+            Self::Group(match (column.role, column.value_type) {
+                (Role::Label, _) if context.schema.target == Label::Classes => return Self::Class,
+                (Role::Ignored | Role::Sequence, _) => unread,
+                _ if column.length.is_some() => unread,
+                (_, ValueType::Time) => Grouping::Time,
+                (Role::Category, kind) if column.id_limit.is_none() => Grouping::Category(kind),
+                _ => Grouping::Number,
+            })
         };
         plan.kept.iter().enumerate().map(|(index, &field)| (field, reading(index))).collect()
+    }
+}
+
+impl Grouping {
+    /// The name of the row's group, which is empty if the value is missing.
+    pub fn name(self, row: &impl RowValues, field: usize, locale: Locale) -> OwnedValue {
+        let value = row.value(field);
+        let (value, kind) = match self {
+            Self::Category(kind) => (value, kind),
+            Self::Number => match (value, value.number(locale)) {
+                (Value::Text(_) | Value::String(_), Parsed::Value(number)) if !is_whole(number) => {
+                    (Value::Double(number), ValueType::Float)
+                }
+                _ => (value, ValueType::Float),
+            },
+            Self::Time => match value.time(locale) {
+                Parsed::Value(time) => (Value::Time(time), ValueType::String),
+                _ => (value, ValueType::Time),
+            },
+            Self::Unread { has_words } if is_missing_in_unread_column(value, has_words) => {
+                (Value::Null, ValueType::String)
+            }
+            Self::Unread { .. } => (value, ValueType::String),
+        };
+        // Only a list has no spelling here, since any other such value has made its line bad.
+        key::spelling(value, kind, locale, &mut Vec::new())
+            .map_or_else(|_| copied_value(row, field), |name| OwnedValue::String(name.to_vec()))
+    }
+}
+
+/// Among words, `NA` may be Namibia and `None` an answer. Every other missing value is missing.
+fn is_missing_in_unread_column(value: Value<'_>, has_words: bool) -> bool {
+    let may_be_word =
+        |text: &[u8]| text.eq_ignore_ascii_case(b"NA") || text.eq_ignore_ascii_case(b"None");
+    match value {
+        Value::String(text) if may_be_word(text) => false,
+        Value::Text(text) if has_words && may_be_word(text) => false,
+        _ => value.number(Locale::PLAIN) == Parsed::Missing,
     }
 }
 

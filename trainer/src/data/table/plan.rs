@@ -21,6 +21,8 @@ pub(super) struct ReadPlan {
     /// The fields that are copied to the output.
     pub kept: Vec<usize>,
     pub kept_types: Vec<OutputType>,
+    /// The kept fields that have a word in the first rows of a delimited file.
+    pub kept_with_words: Vec<usize>,
     /// The location of the header, if there are titles above it.
     pub header_below_title: Option<Location>,
 }
@@ -34,6 +36,7 @@ impl ReadPlan {
             profile_locale: Locale::PLAIN,
             kept_types: vec![OutputType::String; kept.len()],
             kept,
+            kept_with_words: Vec::new(),
             header_below_title: None,
         }
     }
