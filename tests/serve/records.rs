@@ -211,3 +211,36 @@ fn a_model_whose_input_has_no_json_form_is_refused_at_the_start() {
         workspace.run("serve --model out --port 0").assert_failed(2, words);
     }
 }
+
+#[test]
+fn strings_are_read_as_in_a_file_and_a_value_with_two_readings_is_refused() {
+    let rows = [
+        ["12,5", "0,5", "t", "2024-01-10", "a b"],
+        ["1 234", "2,0", "f", "NaT", "['New York',]"],
+        ["0,25", "1,5", "t", "2024-01-20", "a"],
+    ];
+    let lines = (0..300).map(|row| format!("{};{}\n", rows[row % 3].join(";"), row % 3 / 2));
+    let table = format!("price;size;member;day;tags;label\n{}", String::from_iter(lines));
+    let workspace = Workspace::new(&[("train.csv", &table)]);
+    workspace.train("logistic", "--num_passes 1 --categorical size --sequences tags");
+    let records = rows.map(|[price, size, member, day, tags]| {
+        json!({"price": price, "size": size, "member": member, "day": day, "tags": tags})
+    });
+    assert_scores_equal_predicts(&workspace, &records);
+
+    let server = Server::start(&workspace, "--insecure");
+    let mut client = server.connect();
+    for (column, value, words) in [
+        ("price", json!("1,234"), "may have a fraction or thousands"),
+        ("price", json!("1.234"), "may have a fraction or thousands"),
+        ("size", json!(0.5), "spelled as in the training data"),
+        ("member", json!(true), "spelled as in the training data"),
+        ("tags", json!(["a b"]), "holds the model's separator"),
+    ] {
+        let mut record = records[0].clone();
+        record[column] = value;
+        let response = client.post(&json!({"instances": [record]}).to_string());
+        response.assert_refused(400, words);
+        assert_eq!(response.json()["column"], column);
+    }
+}

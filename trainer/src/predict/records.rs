@@ -31,7 +31,8 @@ impl<'a> RecordScorer<'a> {
     /// Refuses a model whose input cannot be written as JSON objects.
     pub fn new(predictor: &'a Predictor) -> Result<Self> {
         let model = &predictor.model;
-        let reader = JsonReader::new(&model.description().encoding).map_err(|reason| {
+        let spec = model.description().data_spec();
+        let reader = JsonReader::new(&model.description().encoding, &spec).map_err(|reason| {
             Location::file(&predictor.path).refuse(format!(
                 "this model cannot score JSON records, since {reason}; score files with outrigger \
                  predict"

@@ -14,10 +14,13 @@ use super::plan::ReadPlan;
 use crate::data::batch::{Batch, Encoder, Weighting};
 use crate::data::context::Purpose;
 use crate::data::encoding::Encoding;
-use crate::data::normalise::normalised;
+use crate::data::normalise::{normalised, unquoted};
 use crate::data::profile::PartialProfile;
 use crate::data::record::{Record, RecordLayout, RowError};
-use crate::data::schema::{Column, Format, MAX_COLUMNS, Schema};
+use crate::data::request::DataSpec;
+use crate::data::schema::{Column, Format, MAX_COLUMNS, Role, Schema, ValueType};
+use crate::data::settings::Decimal;
+use crate::data::value::number::{DecimalNotation, Parsed, is_whole};
 use crate::data::value::{RowValues, Value};
 use crate::error::quoted;
 
@@ -50,6 +53,8 @@ pub(crate) struct JsonReader<'a> {
 /// The values of one record. Its fields are the columns of the schema.
 struct JsonRow<'a> {
     schema: &'a Schema,
+    /// How strings write numbers. A model does not record the mark that its training files had.
+    notation: DecimalNotation,
     names: ColumnFinder,
     /// The value of each column, or `None` if the record has not named the column.
     cells: Vec<Option<Cell>>,
@@ -64,6 +69,8 @@ enum Cell {
     Scalar(Value<'static>),
     /// A range of [`Contents::text`].
     String(Range<usize>),
+    /// A range of [`Contents::text`] that is read as a field of a CSV file is.
+    Text(Range<usize>),
     /// A range of [`Contents::items`].
     List(Range<usize>),
 }
@@ -89,7 +96,7 @@ fn is_input(column: &Column) -> bool {
 
 impl<'a> JsonReader<'a> {
     /// Fails with the reason if the model's input cannot be written as JSON objects.
-    pub fn new(encoding: &'a Encoding) -> Result<Self, String> {
+    pub fn new(encoding: &'a Encoding, spec: &DataSpec) -> Result<Self, String> {
         let schema = &encoding.schema;
         match schema.format {
             Format::Table => {}
@@ -98,13 +105,20 @@ impl<'a> JsonReader<'a> {
         }
         let fields =
             (0..).zip(&schema.columns).map(|(index, column)| is_input(column).then_some(index));
-        let plan = ReadPlan::new(fields.collect(), Vec::new());
+        let mut plan = ReadPlan::new(fields.collect(), Vec::new());
+        plan.locale.notation =
+            spec.decimal.map_or(DecimalNotation::LikelyPoint, DecimalNotation::Known);
         let mut converter = RowConverter::new(schema, Purpose::Prediction, plan);
         converter.gives_remedies = false;
         let layout = RecordLayout::unlabelled(schema);
         Ok(Self {
             row: JsonRow {
                 schema,
+                notation: match spec.decimal {
+                    Some(Decimal::Point) => DecimalNotation::POINT,
+                    Some(Decimal::Comma) => DecimalNotation::LikelyComma,
+                    None => DecimalNotation::Unknown,
+                },
                 names: ColumnFinder::new(schema)?,
                 cells: vec![None; schema.columns.len()],
                 contents: Contents::default(),
@@ -222,6 +236,7 @@ impl JsonRow<'_> {
         match cell {
             Cell::Scalar(value) => *value,
             Cell::String(range) => Value::String(&self.contents.text[range.clone()]),
+            Cell::Text(range) => Value::Text(unquoted(&self.contents.text[range.clone()])),
             Cell::List(range) => Value::List(range.len()),
         }
     }
@@ -260,8 +275,13 @@ impl<'de> Visitor<'de> for &mut JsonRow<'_> {
             if self.cells[index].is_some() {
                 return Err(de::Error::custom("it is given twice"));
             }
-            let is_key = self.schema.columns[index].role.is_field();
-            let parser = CellParser { contents: &mut self.contents, is_key, is_item: false };
+            let parser = CellParser {
+                contents: &mut self.contents,
+                column: &self.schema.columns[index],
+                separator: self.schema.separator,
+                notation: self.notation,
+                is_item: false,
+            };
             self.cells[index] = Some(object.next_value_seed(parser)?);
             self.current = None;
         }
@@ -298,9 +318,48 @@ impl Visitor<'_> for NameParser<'_> {
 /// Parses a column's value, or an item of its list.
 struct CellParser<'a> {
     contents: &'a mut Contents,
-    /// The value becomes a key, so all of its digits matter.
-    is_key: bool,
+    column: &'a Column,
+    separator: Option<char>,
+    notation: DecimalNotation,
     is_item: bool,
+}
+
+impl CellParser<'_> {
+    /// Whether the value's key is a hash of its spelling.
+    fn is_hashed(&self) -> bool {
+        self.column.role.is_field() && self.column.id_limit.is_none()
+    }
+
+    /// Refuses an item that is several items in a text file, but one in a list of Parquet's.
+    fn check_item<E: de::Error>(&self, item: &str) -> Result<(), E> {
+        let remedy = match self.separator {
+            Some(separator) if item.contains(separator) => "",
+            None if item.trim_ascii().contains(|c: char| c.is_ascii_whitespace()) => {
+                ", or to keep it whole, send the list as a string such as \"['New York', 'Oslo',]\""
+            }
+            _ => return Ok(()),
+        };
+        Err(E::custom(format_args!(
+            "the item {} holds the model's separator, so it may be one item or several; send its \
+             parts as items{remedy}",
+            quoted(item)
+        )))
+    }
+}
+
+/// The error for a category that training may have spelled in several ways, such as `examples`.
+fn unknown_spelling<E: de::Error>(value: impl fmt::Display, examples: &str) -> E {
+    E::custom(format_args!(
+        "the category {value} has several spellings, such as {examples}; send a string, spelled as \
+         in the training data"
+    ))
+}
+
+fn ambiguous_number<E: de::Error>(string: &str) -> E {
+    E::custom(format_args!(
+        "{} may have a fraction or thousands; send a JSON number, not a string",
+        quoted(string)
+    ))
 }
 
 impl<'de> DeserializeSeed<'de> for CellParser<'_> {
@@ -323,7 +382,14 @@ impl<'de> Visitor<'de> for CellParser<'_> {
         Ok(Cell::Scalar(Value::Null))
     }
 
-    fn visit_bool<E>(self, truth: bool) -> Result<Cell, E> {
+    fn visit_bool<E: de::Error>(self, truth: bool) -> Result<Cell, E> {
+        let has_one_spelling = matches!(
+            self.column.value_type,
+            ValueType::Boolean | ValueType::Integer | ValueType::Null
+        );
+        if self.is_hashed() && !has_one_spelling {
+            return Err(unknown_spelling(truth, if truth { "t and yes" } else { "f and no" }));
+        }
         Ok(Cell::Scalar(Value::Boolean(truth)))
     }
 
@@ -336,27 +402,58 @@ impl<'de> Visitor<'de> for CellParser<'_> {
     }
 
     fn visit_f64<E: de::Error>(self, number: f64) -> Result<Cell, E> {
-        if self.is_key && !EXACT_INTEGERS.contains(&number) {
+        if self.column.role.is_field() && !EXACT_INTEGERS.contains(&number) {
             return Err(E::custom("an id of more than 64 bits must be sent as a string"));
+        }
+        if self.is_hashed() && !is_whole(number) {
+            return Err(unknown_spelling(number, "one with a final 0 or a decimal comma"));
         }
         Ok(Cell::Scalar(Value::Double(number)))
     }
 
-    fn visit_str<E>(self, string: &str) -> Result<Cell, E> {
+    fn visit_str<E: de::Error>(self, string: &str) -> Result<Cell, E> {
+        let Column { role, value_type, length, .. } = *self.column;
+        let holds_list = !self.is_item && (role == Role::Sequence || length.is_some());
+        let number = || self.notation.read(string.trim_ascii().as_bytes());
+        match (role, value_type) {
+            _ if holds_list => {}
+            (Role::Sequence, _) => self.check_item(string)?,
+            (_, ValueType::Time) => {}
+            (Role::Number, _) => match number() {
+                Parsed::Value(number) => return Ok(Cell::Scalar(Value::Double(number))),
+                Parsed::Ambiguous => return Err(ambiguous_number(string)),
+                Parsed::Missing | Parsed::Other => {}
+            },
+            (_, ValueType::Integer) if string.contains('.') && number() == Parsed::Ambiguous => {
+                return Err(ambiguous_number(string));
+            }
+            _ => {}
+        }
+        let is_parsed = match value_type {
+            ValueType::String | ValueType::Untyped => false,
+            ValueType::Time => true,
+            _ => role == Role::Category,
+        };
+        let is_text = is_parsed && !holds_list && !self.is_item && string.is_ascii();
         let start = self.contents.text.len();
         self.contents.text.extend_from_slice(string.as_bytes());
-        Ok(Cell::String(start..self.contents.text.len()))
+        let range = start..self.contents.text.len();
+        Ok(if is_text { Cell::Text(range) } else { Cell::String(range) })
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Cell, A::Error> {
         if self.is_item {
             return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
         }
-        let Self { contents, is_key, .. } = self;
+        let Self { contents, column, separator, notation, .. } = self;
         let start = contents.items.len();
-        while let Some(item) =
-            list.next_element_seed(CellParser { contents, is_key, is_item: true })?
-        {
+        while let Some(item) = list.next_element_seed(CellParser {
+            contents,
+            column,
+            separator,
+            notation,
+            is_item: true,
+        })? {
             if contents.items.len() == MAX_ITEMS {
                 return Err(de::Error::custom(too_many_items()));
             }
