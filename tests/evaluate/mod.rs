@@ -194,7 +194,11 @@ fn data_that_gives_no_figures_is_refused_with_its_place() {
             r#"new.csv:1: the header lacks column "label", which holds the labels"#,
         ),
         ("user,city,label\nu1,c1,0\nu1,c1,2\n", "", r#"new.csv:3: the label "2" is none of the"#),
-        ("user,city,label\nu1,c1,\n", "", "new.csv:2: the label is missing"),
+        (
+            "user,city,label\nu1,c1,\n",
+            "",
+            "new.csv:2: the label is missing; fill it in, or remove the line",
+        ),
         (
             "u1,c1\nu2,c2\n",
             "--header false",
@@ -286,4 +290,21 @@ fn groups_are_made_of_values_as_the_model_reads_them() {
     assert_has(&found["by"], &json!([users, users, cities, cities, numbers, labels]));
     let groups = json!({"auc": 0.5, "groups": 1, "samples": 2});
     assert_has(&found["group_auc"], &json!([groups, groups]));
+}
+
+#[test]
+fn the_page_and_the_json_have_the_share_of_unseen_values() {
+    let rows = "ann,1\nbob,0\n".repeat(20);
+    let workspace = Workspace::new(&[
+        ("train.csv", &format!("user,label\n{rows}")),
+        ("new.csv", "user,label\nann,1\nbob,0\nbob,0\neve,1\n"),
+    ]);
+    workspace.train("logistic", "--num_passes 1");
+    let found = evaluate(&workspace, "new.csv --report page.html");
+    assert_eq!(
+        found["unseen"],
+        json!([{"column": "user", "values": 4, "unseen": 1, "share": 0.25}])
+    );
+    let page = fs::read_to_string(workspace.0.path().join("page.html")).unwrap();
+    assert!(page.contains("<td>user</td><td>4</td><td>1</td><td>25.0%</td>"), "{page}");
 }

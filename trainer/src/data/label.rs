@@ -11,6 +11,17 @@ use super::value::{Locale, Value};
 use crate::error::quoted;
 use crate::option_names::{IGNORE, LABEL};
 
+/// Whether a value gives no label. Other missing values, such as `NA`, may name a class.
+pub(super) fn is_missing_label(value: Value<'_>) -> bool {
+    match value {
+        Value::Text(text) | Value::String(text) => {
+            let text = text.trim_ascii();
+            matches!(text, b"" | b"?") || text.eq_ignore_ascii_case(b"nan")
+        }
+        _ => value.number(Locale::PLAIN) == Parsed::Missing,
+    }
+}
+
 /// Sets the record's label or target from a value. A class's label gets one spelling, so that `1`,
 /// `+1` and `1.0` are the same class.
 pub(super) fn read_label(
@@ -23,12 +34,11 @@ pub(super) fn read_label(
         Value::Text(text) | Value::String(text) => text.trim_ascii(),
         _ => b"",
     };
-    let is_blank = matches!(text, b"" | b"?") || text.eq_ignore_ascii_case(b"nan");
     let label = &mut record.label;
     match (kind, value.number(locale)) {
         (Label::None, _) => return Ok(()),
         (_, Parsed::Ambiguous) => return Err(RowError::ambiguous_number(value)),
-        (_, Parsed::Missing) if is_blank => {
+        (_, Parsed::Missing) if is_missing_label(value) => {
             return Err(RowError::BadLine(format!(
                 "the label is missing; fill it in, remove the line, or choose another \
                  column with {LABEL}"

@@ -24,6 +24,13 @@ pub struct Unseen {
     pub unseen: u64,
 }
 
+impl Unseen {
+    /// The share of the values that are unseen, or `None` if there are no values.
+    pub(super) fn share(&self) -> Option<f64> {
+        (self.values > 0).then(|| self.unseen as f64 / self.values as f64)
+    }
+}
+
 /// Counts, for each categorical column, the values for which the model has no row.
 pub(super) struct UnseenCounter {
     /// The counts of each field, or `None` for a field that no hashed table reads.

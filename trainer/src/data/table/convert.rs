@@ -7,11 +7,11 @@ use super::fast_path::FastColumn;
 use super::kept::{KeptReading, copied_value};
 use super::plan::ReadPlan;
 use crate::data::context::Purpose;
-use crate::data::label::read_label;
+use crate::data::label::{is_missing_label, read_label};
 use crate::data::names::shell_word;
 use crate::data::profile::{ColumnStats, PartialProfile};
 use crate::data::record::{Record, RowError};
-use crate::data::schema::{Column, Role, Schema, ValueType};
+use crate::data::schema::{Column, Label, Role, Schema, ValueType};
 use crate::data::value::key::{self, KeyError};
 use crate::data::value::number::{Parsed, is_formatted_number};
 use crate::data::value::{OwnedValue, RowValues, Value, split_list};
@@ -177,6 +177,15 @@ impl<'a> RowConverter<'a> {
             }
             Role::Category => self.bounded_id(value, placed, record)?,
             Role::Sequence => self.sequence(row, placed, record)?,
+            // A saved model's column of labels cannot be changed.
+            Role::Label
+                if self.purpose == Purpose::Evaluation
+                    && self.schema.target != Label::None
+                    && is_missing_label(value) =>
+            {
+                let problem = "the label is missing; fill it in, or remove the line";
+                return Err(RowError::BadLine(problem.to_owned()));
+            }
             Role::Label => read_label(value, self.schema.target, self.plan.locale, record)?,
             Role::Weight => record.weight = Some(self.weight(value, placed)?),
             Role::Ignored => {}

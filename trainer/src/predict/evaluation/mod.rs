@@ -15,7 +15,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use self::curves::{CalibrationBin, CalibrationCounter, RocPoint};
 use self::figures::{FigureCounter, Figures, ScoredRecord, Task};
@@ -76,6 +76,7 @@ pub struct Evaluation {
     classes: Vec<String>,
     skipped_lines: u64,
     /// For each column that a hashed table reads, how many of its values training never saw.
+    #[serde(serialize_with = "with_shares")]
     pub unseen: Vec<Unseen>,
     #[serde(skip)]
     task: Task,
@@ -238,6 +239,17 @@ impl Counters {
             task,
         }
     }
+}
+
+/// Writes each column's counts of unseen values, and their share.
+fn with_shares<S: Serializer>(columns: &[Unseen], serializer: S) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct WithShare<'a> {
+        #[serde(flatten)]
+        counts: &'a Unseen,
+        share: Option<f64>,
+    }
+    serializer.collect_seq(columns.iter().map(|counts| WithShare { counts, share: counts.share() }))
 }
 
 /// A kept value as a CSV file would hold it, or `None` if the value is missing.

@@ -28,6 +28,18 @@ impl Evaluation {
                     (notes(table))
                 }
             }
+            @if !self.unseen.is_empty() {
+                section {
+                    h2 { "Values unseen in training" }
+                    div.scroll { table.figures {
+                        tr { th { "column" } th { "values" } th { "unseen" } th { "share" } }
+                        @for counts in &self.unseen { tr {
+                            td { (counts.column) } td { (counts.values) } td { (counts.unseen) }
+                            td { (percentage(counts.share())) }
+                        } }
+                    } }
+                }
+            }
         };
         document("Outrigger evaluation", sections)
     }
@@ -65,6 +77,10 @@ fn chart_with_diagonal(title: &str, points: Vec<(f64, f64)>, diagonal_name: &str
         Series { name: diagonal_name.into(), colour: 8, is_dashed: true, points: diagonal },
     ];
     chart(title, &axis, &axis, &series, &[])
+}
+
+fn percentage(share: Option<f64>) -> String {
+    share.map_or_else(|| "-".to_owned(), |share| format!("{:.1}%", 100.0 * share))
 }
 
 fn notes(table: &FigureTable) -> Markup {
