@@ -24,9 +24,12 @@ TOWER_MODELS = ("two_tower", "two_tower_dot")
 # Values that are spelt in several ways, for a column of each type.
 SPELLINGS = {
     "word": ["Köln", "Ko\u0308ln", "\u200bKöln\u00a0", "a\u00a0b", "a b", " a b ", "TRUE", "true"]
-    + ["12.0", "12", "+12", "007", "7", "1e2", "100", "1.50", "1.5", "NaN", "NA", "?", ""],
+    + ["12.0", "12", "+12", "007", "7", "1e2", "100", "1.50", "1.5", "NaN", "NA", "?", ""]
+    + ["NULL", "n/a", "1,003", "1.2.3"],
     "whole": ["7", "007", "7.0", "+7", "0.7e1", "-3", "1", "0", "NA", "nan", ""],
-    "fraction": ["1.50", "1.5", "2.0", "2", "?", ""],
+    # Without `007`, a column has the type `integer`.
+    "id": ["1003", "1003.0", "+7", "7", "NULL", "n/a", "na", "\\N", "NONE", "nan", ""],
+    "fraction": ["1.50", "1.5", "2.0", "2", "?", "NULL", ""],
     "truth": ["TRUE", "true", "False", "false", ""],
 }
 # Two embeddings share a table of declared rows, and a pairwise loss compares their scores.
@@ -60,6 +63,8 @@ class Dataset:
     new: list[Row]
     numbers: list[str]
     categories: list[str]
+    # Columns, each with a value at which the program must stop.
+    refused: tuple[tuple[str, str], ...] = ()
 
 
 def split(name: str, rows: list[Row], numbers: list[str]) -> Dataset:
@@ -109,7 +114,7 @@ def awkward() -> Dataset:
             "large": str(1_700_000_000 + generator.randrange(100)),
             "small": f"{generator.uniform(-1, 9):.3f}e-18",
             "constant": str(len(years)),
-            "flag": generator.choice(["3", ""]),
+            "flag": generator.choice(["3", "", "NULL", "n/a"]),
             "a_id": str(generator.randrange(20)),
             "b_id": generator.choice(["5", "6", "7"] if len(years) == 1 else ["5", "29", ""]),
             "label": str(generator.randrange(2)),
@@ -158,6 +163,14 @@ def compare(outrigger: Path, model: str, data: Dataset, *flags: str, then: str =
         predict = ["predict", "--model=job", "--data=new.csv", "--allow_unseen"]
         lines = run(outrigger, *predict, *(["--probabilities"] if theirs.ndim == 2 else []))
         ours = np.loadtxt(lines.splitlines())
+        for column, value in data.refused:
+            write_csv(folder / "new.csv", [data.new[0] | {column: value}])
+            command = [sys.executable, "-c", program]
+            done = subprocess.run(
+                command, cwd=folder, text=True, timeout=600, capture_output=True, check=False
+            )
+            if done.returncode == 0 or repr(value) not in done.stderr:
+                sys.exit(f"the program did not stop at {value!r} in column {column}")
 
     difference = np.abs(ours - theirs).max()
     is_good = ours.shape == theirs.shape and ours.std(axis=0).max() > 100 * TOLERANCE
@@ -173,6 +186,7 @@ def main() -> None:
     likes, ratings, odd = insteval(is_binary=True), insteval(is_binary=False), awkward()
     liked = [row for row in likes.train if row["label"] == "1"]
     with_ages = replace(likes, numbers=["*_age"], categories=["*_id", "*_dept", "*_service"])
+    formatted = (("id", "1,003"), ("id", "1 003"), ("fraction", "2,0"), ("large", "1,003"))
     drop = "--ignore=word,large --load_missing_parameter_strategy=zero"
     results = [compare(outrigger, model, incomes) for model in CLICK_MODELS + TOWER_MODELS]
     results += [compare(outrigger, model, likes) for model in CLICK_MODELS + TOWER_MODELS]
@@ -183,7 +197,7 @@ def main() -> None:
         compare(outrigger, "retrieval", replace(likes, train=liked)),
         compare(outrigger, "ctr", incomes, "--scaling=log"),
         compare(outrigger, "logistic", with_ages, "--scaling=none"),
-        compare(outrigger, "ctr", odd),
+        compare(outrigger, "ctr", replace(odd, refused=formatted)),
         compare(outrigger, "ctr", odd, "--scaling=log"),
         compare(outrigger, "ctr", odd, then=drop),
         compare(outrigger, "pairwise", odd),
