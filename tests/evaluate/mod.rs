@@ -308,3 +308,14 @@ fn the_page_and_the_json_have_the_share_of_unseen_values() {
     let page = fs::read_to_string(workspace.0.path().join("page.html")).unwrap();
     assert!(page.contains("<td>user</td><td>4</td><td>1</td><td>25.0%</td>"), "{page}");
 }
+
+#[test]
+fn a_time_is_one_group_however_it_is_written() {
+    let workspace = Workspace::new(&[
+        ("train.csv", "day,label\n2024-01-30,0\n2024-01-31,1\n"),
+        ("new.csv", "day,label\n2024-01-31,0\n2024-01-31T01:00:00+01:00,1\nNaT,1\n"),
+    ]);
+    workspace.train("logistic", "--num_passes 1");
+    let days = json!([{"value": "2024-01-31", "samples": 2}, {"value": null, "samples": 1}]);
+    assert_has(&evaluate(&workspace, "new.csv --by day")["by"][0]["values"], &days);
+}

@@ -74,7 +74,9 @@ impl Grouping {
                 _ => (value, ValueType::Float),
             },
             Self::Time => match value.time(locale) {
-                Parsed::Value(time) => (Value::Time(time), ValueType::String),
+                Parsed::Value(time) => {
+                    (Value::Time(time.with_midnight_as_date()), ValueType::String)
+                }
                 _ => (value, ValueType::Time),
             },
             Self::Unread { has_words } if is_missing_in_unread_column(value, has_words) => {

@@ -9,7 +9,6 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::number::Parsed;
 
-#[cfg(feature = "parquet")]
 pub(crate) const SECONDS_PER_DAY: i64 = 86_400;
 const CLOCK_FORMATS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p"];
 const MONTH_NAME_FORMATS: [&str; 6] =
@@ -42,6 +41,14 @@ pub(in crate::data) enum DateOrder {
 impl Time {
     pub fn seconds(self) -> f64 {
         self.elapsed.as_secs_f64()
+    }
+
+    /// The same time, which prints as its date if it is a midnight.
+    pub fn with_midnight_as_date(self) -> Self {
+        let is_midnight = self.kind == TimeKind::Timestamp
+            && self.elapsed.subsec_nanos() == 0
+            && self.elapsed.as_secs() % SECONDS_PER_DAY == 0;
+        if is_midnight { Self { kind: TimeKind::Date, ..self } } else { self }
     }
 }
 
