@@ -487,7 +487,7 @@ pub struct Survey {
     /// The shard answers only once some rank is connected to it, or worker 0 has said goodbye.
     #[prost(bool, tag = "2")]
     pub awaits_rank: bool,
-    /// The newest generation that some shard has in memory. With SCOPE_STORE, the shard fails if a live
+    /// The newest generation that some shard has in memory, or has dropped. With SCOPE_STORE, the shard fails if a live
     /// job is using a later generation in the store.
     #[prost(fixed64, optional, tag = "3")]
     pub loaded_generation: ::core::option::Option<u64>,
@@ -508,6 +508,9 @@ pub struct Surveyed {
     /// Worker 0 has its result already, and so will not move the job.
     #[prost(bool, tag = "5")]
     pub has_first_worker_left: bool,
+    /// The generation whose tables the shard has dropped for a move. It may still hold a lease there.
+    #[prost(fixed64, optional, tag = "6")]
+    pub dropped_generation: ::core::option::Option<u64>,
 }
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Inventory {

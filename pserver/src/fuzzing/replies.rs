@@ -293,6 +293,7 @@ impl FuzzedShards<'_> {
                     has_ranks: input.flag(),
                     has_store: input.flag(),
                     has_first_worker_left: input.flag(),
+                    dropped_generation: None,
                 };
                 (Reply::Surveyed(surveyed), self.inventory.len() as u64)
             }

@@ -21,6 +21,8 @@ pub struct GenerationState {
     pub open: Option<Generation>,
     /// The connection that has asked for the build that is under way.
     pub requester: Option<ConnectionId>,
+    /// The generation whose tables the shard has last dropped for a move.
+    pub dropped: Option<Generation>,
     /// The generations before this one have been deleted. `None` until that has been done once.
     oldest_kept: Option<Generation>,
 }
@@ -74,6 +76,8 @@ impl Shard {
                 "building {position} from the checkpoints of {earlier_layout} at step {version}"
             );
         }
+        let loaded = self.state.identity().map(|identity| identity.generation);
+        self.generations.dropped = loaded.or(self.generations.dropped);
         self.leave_generation();
         self.generations.requester = Some(id);
         self.begin_opening(DiskTask::Reshard(Box::new(task)));

@@ -73,6 +73,7 @@ impl Shard {
             has_ranks,
             has_store: self.has_object_store(),
             has_first_worker_left: self.has_first_worker_left,
+            dropped_generation: self.generations.dropped.map(|generation| generation.0),
         };
         let inventory = self.allocator.pool.copy(&findings.to_wire().encode_to_vec())?;
         self.reply(id, Reply::Surveyed(surveyed), vec![inventory])

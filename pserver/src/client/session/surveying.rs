@@ -51,8 +51,10 @@ impl Session {
 
     /// Sends a Survey to every shard, or only to shard 0 if all would answer alike.
     pub(super) fn send_surveys(&mut self, scope: Scope, awaits_rank: bool) {
-        let loaded = self.surveys.shards.iter().filter_map(|shard| shard.surveyed.loaded);
-        let loaded_generation = loaded.map(|name| name.generation).max();
+        let loaded = self.surveys.shards.iter().filter_map(|ShardSurvey { surveyed, .. }| {
+            surveyed.loaded.map(|name| name.generation).or(surveyed.dropped_generation)
+        });
+        let loaded_generation = loaded.max();
         let survey =
             Request::Survey(Survey { scope: scope.into(), awaits_rank, loaded_generation });
         let shards = if scope == Scope::Store || awaits_rank { 1 } else { self.peers.len() };
