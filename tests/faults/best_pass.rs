@@ -28,8 +28,9 @@ fn new_job(flags: &str) -> Job {
 #[track_caller]
 fn assert_second_pass_is_best(report: &Value, steps: u64) {
     assert_eq!([&report["best_pass"], &report["steps"]], [2, steps]);
+    // After 600 steps the distance from 1 is 0.54865.
     let error = report["test"]["mean_squared_error"].as_f64().unwrap().sqrt();
-    assert!((error - (0.999f64.powi(600) - 0.5)).abs() < 1e-4, "{error}");
+    assert!((error - 0.04865).abs() < 1e-4, "{error}");
 }
 
 #[test]
@@ -48,6 +49,8 @@ fn a_job_stops_early_and_saves_its_best_pass_whatever_is_killed() {
     job.start_all();
     assert_second_pass_is_best(&job.finish(), 1200);
     assert!(job.model() == second_pass);
+    let history = fs::read_to_string(job.output("history.jsonl")).unwrap();
+    assert_eq!(history.matches(r#""event":"test""#).count(), 4);
 }
 
 #[test]

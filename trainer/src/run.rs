@@ -48,7 +48,14 @@ impl Trainer {
         let recovery = (earlier_run != RunRecord::Absent || resume.step > 0)
             .then_some(Recovery::TrainerRestarted);
         let load_plan = self.load_plan.take();
-        let runner = JobRunner { trainer: &self, load_plan, client, engine, observe: &mut observe };
+        let runner = JobRunner {
+            trainer: &self,
+            load_plan,
+            client,
+            engine,
+            observe: &mut observe,
+            tested_pass: None,
+        };
         let report = match runner.complete(resume, recovery) {
             Ok(report) => report,
             Err(error) => {
@@ -107,6 +114,8 @@ struct JobRunner<'a> {
     client: &'a mut Client,
     engine: Engine<'a>,
     observe: &'a mut dyn FnMut(TrainingEvent),
+    /// The pass that was tested last, since the job last resumed.
+    tested_pass: Option<u64>,
 }
 
 impl JobRunner<'_> {
@@ -120,7 +129,7 @@ impl JobRunner<'_> {
             match self.train(&resume, recovery).and_then(|state| self.save_and_test(state)) {
                 Err(Error::Pserver(outrigger_pserver::Error::StartOver)) => {
                     resume = self.client.resume()?;
-                    recovery = Some(Recovery::StartedOver);
+                    (recovery, self.tested_pass) = (Some(Recovery::StartedOver), None);
                 }
                 outcome => return outcome,
             }
@@ -218,8 +227,10 @@ impl JobRunner<'_> {
     /// Saves the best pass's model as the job's model. Returns that pass, and its metrics.
     fn save_best(&mut self, last_pass: u64, best: Option<BestPass>) -> Result<(u64, Metrics)> {
         let Trainer { folder, options, settings, .. } = self.trainer;
-        // A job that stops early has already tested its last pass.
-        if last_pass == settings.passes || best.is_none() {
+        if last_pass < settings.passes {
+            tracing::info!("stopped early, after pass {last_pass} of {}", settings.passes);
+        }
+        if self.tested_pass != Some(last_pass) {
             match self.test(last_pass) {
                 Err(error @ Error::NonFiniteScore { .. }) if best.is_some() => {
                     tracing::warn!("{error}")
@@ -232,8 +243,6 @@ impl JobRunner<'_> {
                     }
                 }
             }
-        } else {
-            tracing::info!("stopped early, after pass {last_pass} of {}", settings.passes);
         }
         let best = best.expect("the first pass with a metric is the best so far");
         best.publish(folder, options)?;
@@ -278,6 +287,7 @@ impl JobRunner<'_> {
         let metrics = evaluate(self.client, &mut self.engine, source)?;
         let step = self.client.pull(&[])?.updates;
         (self.observe)(TrainingEvent::Tested { pass, step, metrics });
+        self.tested_pass = Some(pass);
         Ok(metrics)
     }
 
