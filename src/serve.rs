@@ -9,7 +9,8 @@ use clap::Args;
 use outrigger_cluster::Failure;
 use outrigger_cluster::config::HttpListener;
 use outrigger_cluster::signals::Interrupt;
-use outrigger_serve::{Limits, Options, Server, Snapshot, Totals};
+use outrigger_serve::{Limits, Model, Options, Server, Snapshot, Totals};
+use outrigger_trainer::ModelLocation;
 
 use crate::flags;
 use crate::output::Output;
@@ -17,9 +18,12 @@ use crate::output::Output;
 // The flags of `outrigger serve`.
 #[derive(Args)]
 pub struct Flags {
-    /// A model.safetensors, or its folder
-    #[arg(long, value_name = "FILE")]
+    /// A model.safetensors or its folder, or the folder or s3:// URL of a job's checkpoints, to follow that job
+    #[arg(long, value_name = "PATH")]
     model: PathBuf,
+    /// Follow the job in --model even if that folder has a model.safetensors, or does not exist yet
+    #[arg(long)]
+    follow: bool,
     /// The model's name in URLs
     #[arg(long, value_name = "NAME", default_value = "model", value_parser = name)]
     model_name: String,
@@ -94,11 +98,34 @@ fn body_bytes(text: &str) -> Result<u32, &'static str> {
     }
 }
 
+fn open_model(path: PathBuf, follow: bool, has_probabilities: bool) -> Result<Model, Failure> {
+    let log_classes =
+        move |classes: &[String]| crate::predict::log_classes(classes, has_probabilities);
+    if follow && path.is_file() {
+        return Err(Failure::usage(format_args!(
+            "{path:?} is a file; --follow needs the folder of a job's checkpoints"
+        )));
+    }
+    match if follow { ModelLocation::Job } else { ModelLocation::of(&path)? } {
+        ModelLocation::Job => {
+            return Ok(Model::Job { location: path, on_classes: Box::new(log_classes) });
+        }
+        ModelLocation::FileAndJob => {
+            tracing::info!(
+                "serving the model file in {path:?}; --follow would serve the job's checkpoints there"
+            )
+        }
+        ModelLocation::File => {}
+    }
+    let snapshot = Snapshot::open(&path)?;
+    log_classes(snapshot.classes());
+    Ok(Model::Fixed(Box::new(snapshot)))
+}
+
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let ListenerFlags { host, port, token_file, insecure } = flags.listener;
     let (address, secret) = HttpListener { host, port, insecure, token_file }.resolve()?;
-    let snapshot = Snapshot::open(&flags.model)?;
-    crate::predict::log_classes(snapshot.classes(), flags.probabilities);
+    let model = open_model(flags.model, flags.follow, flags.probabilities)?;
     let cores = || thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
     let options = Options {
         address,
@@ -115,7 +142,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
             idle_timeout: flags.limits.idle_timeout,
         },
     };
-    let server = Server::bind(snapshot, options)?;
+    let server = Server::bind(model, options)?;
     Interrupt::catch(server.stopper())?;
     if insecure {
         tracing::warn!("whoever can connect may ask for scores and read the metrics");
@@ -123,7 +150,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         tracing::info!("callers need the bearer token that `outrigger token --serve` prints");
     }
     tracing::info!("serving at http://{}/v1/models/{}:predict", server.address(), flags.model_name);
-    let totals @ Totals { requests, records } = server.run();
+    let totals @ Totals { requests, records } = server.run()?;
     output.json(&totals)?;
     output.text(format_args!("Scored {records} records in {requests} requests."))
 }

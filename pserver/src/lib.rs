@@ -66,6 +66,8 @@ mod wire;
 mod workers;
 
 pub use checkpoint::{Checkpoint, ColumnMap, ColumnSource, WarmStart};
+#[doc(hidden)]
+pub use checkpoint::{CheckpointFollower, CheckpointListing, LoadedCheckpoint};
 pub use client::{
     Client, ClientOptions, Gradient, Keys, PendingPull, Pulled, Resume, Rows, Step, TableState,
     Want, Write, default_replay_memory,

@@ -5,13 +5,15 @@
 //! └────── async, never blocks ──────┘     on a scoring thread
 //! ```
 //!
-//! A request takes one immutable [`Snapshot`] when it joins the queue, and uses only that.
+//! A request takes one immutable [`Snapshot`] when it joins the queue, and uses only that. For a
+//! running job, `follow` puts a new snapshot in its place after each checkpoint.
 //!
 //! **This crate has no public API.** It is published so that the command can be installed, and any
 //! release may change any of it.
 
 mod answer;
 mod connections;
+mod follow;
 mod memory;
 mod metrics;
 mod options;
@@ -23,5 +25,5 @@ mod snapshot;
 
 pub use options::{Limits, Options};
 pub use routes::bearer_token;
-pub use server::{Server, Totals};
+pub use server::{Model, Server, Totals};
 pub use snapshot::Snapshot;

@@ -1,11 +1,18 @@
 //! The server's metrics for Prometheus.
 
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
 use hyper::StatusCode;
 use outrigger_cluster::metrics::process_registry;
 use outrigger_trainer::Unseen;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
@@ -22,6 +29,18 @@ pub struct Metrics {
     values: Counters<String>,
     unseen_values: Counters<String>,
 }
+
+/// The metrics of a server that follows a job.
+#[derive(Default)]
+pub struct FollowMetrics {
+    step: ServedStep,
+    bytes_read: Counter,
+    failing: Gauge,
+}
+
+/// The step that is served, and since when. It has no series before the first checkpoint.
+#[derive(Clone, Debug, Default)]
+struct ServedStep(Arc<Mutex<Option<(u64, Instant)>>>);
 
 /// Carries one scorer's counts of unseen values over to the metrics.
 pub struct UnseenReporter {
@@ -62,6 +81,18 @@ impl Metrics {
         metrics
     }
 
+    /// Adds the metrics about following a job.
+    pub fn add_follower(&mut self) -> FollowMetrics {
+        let metrics = FollowMetrics::default();
+        let registry = self.registry.sub_registry_with_prefix("outrigger_serve");
+        registry.register_collector(Box::new(metrics.step.clone()));
+        let help = "The size of the checkpoints' files that have been loaded";
+        registry.register("loaded_bytes", help, metrics.bytes_read.clone());
+        let help = "1 while the job's checkpoints cannot be loaded";
+        registry.register("load_failing", help, metrics.failing.clone());
+        metrics
+    }
+
     /// The counter of the requests for scores that ended with `status`.
     pub fn requests(&self, status: StatusCode) -> Counter {
         self.requests.get_or_create(&[("code", status.as_u16())]).clone()
@@ -74,6 +105,34 @@ impl Metrics {
             [&self.values, &self.unseen_values].map(|family| family.get_or_create(&labels).clone())
         };
         UnseenReporter { counters: counts.iter().map(counters).collect(), reported: counts }
+    }
+}
+
+impl FollowMetrics {
+    pub fn loaded(&self, step: u64, bytes_read: u64) {
+        self.bytes_read.inc_by(bytes_read);
+        let mut served = self.step.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if served.is_none_or(|(served, _)| served != step) {
+            *served = Some((step, Instant::now()));
+        }
+    }
+
+    pub fn set_failing(&self, is_failing: bool) {
+        self.failing.set(is_failing.into());
+    }
+}
+
+impl Collector for ServedStep {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let served = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some((step, since)) = served else { return Ok(()) };
+        let help = "The step of training from which new requests are answered";
+        let series = encoder.encode_descriptor("step", help, None, MetricType::Gauge)?;
+        ConstGauge::new(step as i64).encode(series)?;
+        let help = "The time since the server loaded that step";
+        let series =
+            encoder.encode_descriptor("step_age_seconds", help, None, MetricType::Gauge)?;
+        ConstGauge::new(since.elapsed().as_secs_f64()).encode(series)
     }
 }
 

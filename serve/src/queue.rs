@@ -2,9 +2,10 @@
 //!
 //! Scoring may compute for long or wait for a disk, so it never runs on a thread that serves sockets.
 
+use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use outrigger_cluster::{Failure, threads};
 use outrigger_trainer::RecordScorer;
@@ -17,12 +18,14 @@ use crate::options::Options;
 use crate::refusal::Refusal;
 use crate::snapshot::Snapshot;
 
-/// The way to the scoring threads, which end after it is dropped.
+/// A thread that has had no request for this long lets go of its snapshot, which may be outdated.
+const KEEP_SNAPSHOT: Duration = Duration::from_millis(200);
+
+/// The way to the scoring threads, which run until the process ends.
 pub struct Queue {
-    tasks: Sender<Task>,
+    workers: Arc<Workers>,
     /// A permit for each request that may wait.
     places: Arc<Semaphore>,
-    metrics: Arc<Metrics>,
 }
 
 /// One request, with the model that is to score it.
@@ -36,16 +39,17 @@ struct Task {
 
 /// What the scoring threads share.
 struct Workers {
-    tasks: Mutex<Receiver<Task>>,
+    tasks: Mutex<VecDeque<Task>>,
+    task_added: Condvar,
     options: Options,
     metrics: Arc<Metrics>,
 }
 
 impl Queue {
     pub fn start(options: &Options, metrics: &Arc<Metrics>) -> Result<Self, Failure> {
-        let (tasks, receiver) = mpsc::channel();
         let workers = Arc::new(Workers {
-            tasks: Mutex::new(receiver),
+            tasks: Mutex::default(),
+            task_added: Condvar::new(),
             options: options.clone(),
             metrics: metrics.clone(),
         });
@@ -57,7 +61,7 @@ impl Queue {
             })?;
         }
         let places = options.limits.max_queue.get().min(Semaphore::MAX_PERMITS);
-        Ok(Self { tasks, places: Arc::new(Semaphore::new(places)), metrics: metrics.clone() })
+        Ok(Self { workers, places: Arc::new(Semaphore::new(places)) })
     }
 
     /// Gives the answer to a request's body, or refuses at once if the queue is full. If the future
@@ -70,31 +74,41 @@ impl Queue {
         let place = self.places.clone().try_acquire_owned();
         let place = Some(place.map_err(|_| Refusal::busy("its queue is full"))?);
         let (reply, answer) = oneshot::channel();
-        self.metrics.queued.inc();
-        // If no thread takes the task, its `reply` is dropped, which is reported below.
-        let _ = self.tasks.send(Task { snapshot, body, reply, place });
+        self.workers.metrics.queued.inc();
+        self.workers.tasks().push_back(Task { snapshot, body, reply, place });
+        self.workers.task_added.notify_one();
         answer.await.map_err(|_| Refusal::internal("scoring failed; see the server's log"))?
     }
 }
 
 impl Workers {
     fn run(&self) {
-        let mut next = self.next_task();
-        while let Some(task) = next {
-            next = self.score_with_one_snapshot(task);
+        let mut next = None;
+        loop {
+            next = match next {
+                Some(task) => self.score_with_one_snapshot(task),
+                None => self.next_task(),
+            };
         }
     }
 
-    /// Returns `None` once the queue has been dropped.
+    fn tasks(&self) -> MutexGuard<'_, VecDeque<Task>> {
+        self.tasks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns `None` if no task comes within [`KEEP_SNAPSHOT`].
     fn next_task(&self) -> Option<Task> {
-        let mut task = self.tasks.lock().unwrap_or_else(PoisonError::into_inner).recv().ok()?;
+        let waited = self
+            .task_added
+            .wait_timeout_while(self.tasks(), KEEP_SNAPSHOT, |tasks| tasks.is_empty());
+        let mut task = waited.unwrap_or_else(PoisonError::into_inner).0.pop_front()?;
         task.place.take();
         self.metrics.queued.dec();
         Some(task)
     }
 
     /// Scores `task` and those after it with one scorer, whose buffers are reused. Returns the first
-    /// task that needs another scorer.
+    /// task that needs another scorer, or `None` after a pause.
     fn score_with_one_snapshot(&self, mut task: Task) -> Option<Task> {
         let snapshot = task.snapshot.clone();
         let mut scorer = match RecordScorer::new(&snapshot.predictor) {

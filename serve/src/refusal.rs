@@ -53,6 +53,12 @@ impl Refusal {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
     }
 
+    pub fn no_checkpoint() -> Self {
+        let error =
+            "no checkpoint of the job has been loaded yet; try again, or see the server's log";
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+    }
+
     pub fn overwritten() -> Self {
         Self::internal(
             "the model's file has been written to while its tables are read from it; start the \

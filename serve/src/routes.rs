@@ -19,7 +19,7 @@ use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::queue::Queue;
 use crate::refusal::Refusal;
-use crate::snapshot::Snapshot;
+use crate::snapshot::CurrentSnapshot;
 
 const MAX_BODY: Setting = Setting("max_body");
 /// The purpose for which the callers' token is derived from the job's token.
@@ -42,7 +42,7 @@ pub fn bearer_token(secret: &Secret) -> String {
 pub struct Routes {
     pub options: Options,
     pub metrics: Arc<Metrics>,
-    snapshot: Arc<Snapshot>,
+    snapshot: Arc<CurrentSnapshot>,
     queue: Queue,
     memory: MemoryBudget,
     next_error_line: Mutex<Instant>,
@@ -60,12 +60,16 @@ enum Route {
 
 impl Routes {
     /// Also starts the scoring threads.
-    pub fn new(snapshot: Snapshot, options: Options) -> Result<Self, Failure> {
-        let metrics = Arc::new(Metrics::new());
+    pub fn new(
+        snapshot: Arc<CurrentSnapshot>,
+        metrics: Metrics,
+        options: Options,
+    ) -> Result<Self, Failure> {
+        let metrics = Arc::new(metrics);
         let memory = MIN_BODY_MEMORY.max(LARGEST_BODIES * options.limits.max_body as usize);
         Ok(Self {
             queue: Queue::start(&options, &metrics)?,
-            snapshot: Arc::new(snapshot),
+            snapshot,
             memory: MemoryBudget::new(memory),
             next_error_line: Mutex::new(Instant::now()),
             options,
@@ -144,11 +148,14 @@ impl Routes {
         let name = &self.options.name;
         let object = match route {
             Route::Liveness => json!({"status": "alive"}),
-            Route::Readiness if self.snapshot.is_overwritten() => {
-                let status = StatusCode::SERVICE_UNAVAILABLE;
-                return self.refuse(Refusal { status, ..Refusal::overwritten() });
-            }
-            Route::Readiness => json!({"name": name, "ready": true}),
+            Route::Readiness => match self.snapshot.get() {
+                None => return self.refuse(Refusal::no_checkpoint()),
+                Some(snapshot) if snapshot.is_overwritten() => {
+                    let status = StatusCode::SERVICE_UNAVAILABLE;
+                    return self.refuse(Refusal { status, ..Refusal::overwritten() });
+                }
+                Some(_) => json!({"name": name, "ready": true}),
+            },
             Route::ModelList => json!({"models": [name]}),
             Route::Predict => return self.predict(request.into_body(), connection, start).await,
             Route::Metrics => {
@@ -176,7 +183,10 @@ impl Routes {
             Ok(body) => body,
             Err(refusal) => return closing(self.refuse(refusal)),
         };
-        match timeout_at(deadline, self.queue.score(self.snapshot.clone(), body)).await {
+        let Some(snapshot) = self.snapshot.get() else {
+            return self.refuse(Refusal::no_checkpoint());
+        };
+        match timeout_at(deadline, self.queue.score(snapshot, body)).await {
             Ok(Ok(answer)) => {
                 self.metrics.request_seconds.observe(start.elapsed().as_secs_f64());
                 response(JSON, Bytes::from_owner(answer))

@@ -3,17 +3,19 @@
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::PathBuf;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use hyper::StatusCode;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use outrigger_cluster::Failure;
 use outrigger_cluster::signals::GRACE;
-use outrigger_transport::Setting;
+use outrigger_cluster::{Failure, threads};
+use outrigger_transport::{Setting, Severity};
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -22,9 +24,11 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::connections::{Connection, Connections};
+use crate::follow::Follower;
+use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::routes::Routes;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{CurrentSnapshot, Snapshot};
 
 const HOST: Setting = Setting("host");
 const PORT: Setting = Setting("port");
@@ -39,6 +43,19 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How long a closing connection's input is still read and dropped.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// What a server scores with.
+pub enum Model {
+    /// A model that never changes.
+    Fixed(Box<Snapshot>),
+    /// The newest checkpoint of a job.
+    Job {
+        /// The folder or the URL of the job's checkpoints.
+        location: PathBuf,
+        /// Gets the labels of the model's classes, once they are known.
+        on_classes: Box<dyn FnOnce(&[String]) + Send>,
+    },
+}
+
 /// A server that listens, and answers once it is [run](Self::run).
 pub struct Server {
     listener: TcpListener,
@@ -46,6 +63,8 @@ pub struct Server {
     routes: Arc<Routes>,
     /// Becomes true when the server is to stop. Each connection holds a receiver.
     stop: watch::Sender<bool>,
+    /// Gets the reason if the server stops because a job's model cannot be served.
+    failure: mpsc::Receiver<Failure>,
     runtime: Runtime,
 }
 
@@ -60,7 +79,7 @@ pub struct Totals {
 
 impl Server {
     /// Listens on the address in `options`, and starts the threads.
-    pub fn bind(snapshot: Snapshot, options: Options) -> Result<Self, Failure> {
+    pub fn bind(model: Model, options: Options) -> Result<Self, Failure> {
         let runtime = runtime::Builder::new_multi_thread()
             .worker_threads(options.threads.get().div_ceil(SCORERS_PER_SOCKET_THREAD))
             .thread_name("http")
@@ -80,8 +99,25 @@ impl Server {
                     options.address
                 ))
             })?;
-        let routes = Arc::new(Routes::new(snapshot, options)?);
-        Ok(Self { listener, address, routes, stop: watch::Sender::new(false), runtime })
+        let (current, mut metrics) = (Arc::new(CurrentSnapshot::default()), Metrics::new());
+        let (stop, (fail, failure)) = (watch::Sender::new(false), mpsc::channel());
+        match model {
+            Model::Fixed(snapshot) => current.replace(*snapshot),
+            Model::Job { location, on_classes } => {
+                let follower = Follower::new(&location, current.clone(), metrics.add_follower());
+                let stop = stop.clone();
+                threads::spawn("following", move || {
+                    // After a bug, the server must not go on with an ever older step.
+                    let ending = panic::catch_unwind(AssertUnwindSafe(|| follower.run(on_classes)));
+                    let _ = fail.send(ending.unwrap_or_else(|_| {
+                        Failure::new(Severity::Transient, "following the job failed; start again")
+                    }));
+                    stop.send_replace(true);
+                })?;
+            }
+        }
+        let routes = Arc::new(Routes::new(current, metrics, options)?);
+        Ok(Self { listener, address, routes, stop, failure, runtime })
     }
 
     /// The address on which the server listens, with the port that it got.
@@ -98,8 +134,8 @@ impl Server {
     }
 
     /// Serves until it is stopped. Then it closes the port, and answers the requests that have begun.
-    pub fn run(self) -> Totals {
-        let Self { listener, routes, stop, runtime, .. } = self;
+    pub fn run(self) -> Result<Totals, Failure> {
+        let Self { listener, routes, stop, failure, runtime, .. } = self;
         runtime.block_on(async {
             accept_until_stopped(listener, &routes, &stop).await;
             tracing::info!("stopping after the requests that have begun");
@@ -112,7 +148,8 @@ impl Server {
             }
         });
         let metrics = &routes.metrics;
-        Totals { requests: metrics.requests(StatusCode::OK).get(), records: metrics.records.get() }
+        let (requests, records) = (metrics.requests(StatusCode::OK).get(), metrics.records.get());
+        failure.try_recv().map_or(Ok(Totals { requests, records }), Err)
     }
 }
 

@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use outrigger_cluster::Failure;
+use outrigger_pserver::LoadedCheckpoint;
 use outrigger_trainer::{Predictor, RecordScorer};
 
 /// A model that can score JSON records, and the step of training that its weights are from.
@@ -16,6 +18,10 @@ pub struct Snapshot {
     /// The file from which rows are still read, and its stamp when the model was opened.
     file_in_use: Option<(File, Stamp)>,
 }
+
+/// The snapshot that new requests get. There is none before a job's first checkpoint.
+#[derive(Default)]
+pub struct CurrentSnapshot(Mutex<Option<Arc<Snapshot>>>);
 
 /// A file's size and the time of its last write.
 type Stamp = (u64, SystemTime);
@@ -33,6 +39,17 @@ impl Snapshot {
         Ok(Self { file_in_use: file_in_use.transpose()?, predictor, step: None })
     }
 
+    /// The model in a checkpoint of the job at `location`.
+    pub(crate) fn of_checkpoint(
+        checkpoint: Arc<LoadedCheckpoint>,
+        location: &Path,
+    ) -> Result<Self, Failure> {
+        let step = Some(checkpoint.updates());
+        let predictor = Predictor::of_checkpoint(checkpoint, location)?;
+        RecordScorer::new(&predictor)?;
+        Ok(Self { predictor, step, file_in_use: None })
+    }
+
     /// The label of each class. Empty if the model predicts a number or a similarity.
     pub fn classes(&self) -> &[String] {
         self.predictor.classes()
@@ -42,6 +59,18 @@ impl Snapshot {
     /// model's. A file that is renamed into its place does no harm.
     pub(crate) fn is_overwritten(&self) -> bool {
         self.file_in_use.as_ref().is_some_and(|(file, opened)| stamp(file).ok() != Some(*opened))
+    }
+}
+
+impl CurrentSnapshot {
+    pub fn get(&self) -> Option<Arc<Snapshot>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn replace(&self, snapshot: Snapshot) {
+        let old = self.0.lock().unwrap_or_else(PoisonError::into_inner).replace(Arc::new(snapshot));
+        // Freeing a large model takes time, so it happens after the lock has been released.
+        drop(old);
     }
 }
 

@@ -10,6 +10,7 @@ mod metrics;
 mod minio;
 mod models;
 mod object_store;
+mod serving;
 mod status;
 mod unauthenticated_peers;
 

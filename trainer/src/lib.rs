@@ -37,7 +37,7 @@ mod trainer;
 mod weights;
 
 #[doc(hidden)]
-pub use self::{data::BadRecord, predict::RecordScorer};
+pub use self::{data::BadRecord, predict::RecordScorer, weights::ModelLocation};
 #[doc(hidden)]
 pub use self::{
     data::{ClassCount, DataOptions, Decimal, Delimiter, Scaling},

@@ -21,4 +21,7 @@ pub mod tests;
 
 pub use directory::Directory;
 pub use file_reader::FileReader;
-pub use reader::{Checkpoint, ColumnMap, ColumnSource, WarmStart, WarmStartPart};
+pub use reader::{
+    Checkpoint, CheckpointFollower, CheckpointListing, ColumnMap, ColumnSource, LoadedCheckpoint,
+    WarmStart, WarmStartPart,
+};

@@ -27,7 +27,7 @@ pub use self::unseen::Unseen;
 use crate::data::{BatchStream, DataOptions, DataRequest, Files, OwnedValue, ScoringInput};
 use crate::error::{Error, Result};
 use crate::model::Loss;
-use crate::weights::SavedModel;
+use crate::weights::{SavedModel, ScoringModel};
 
 /// A batch has as many records as give about this many values in all layers together.
 const BATCH_VALUES: usize = 1 << 24;
@@ -38,7 +38,7 @@ const MAX_RECORDS_FROM_DISK: usize = 8192;
 /// A saved model, checked and ready to score. Its large tables stay on disk.
 pub struct Predictor {
     path: PathBuf,
-    model: SavedModel,
+    model: ScoringModel,
     /// The values of each dense parameter. The entry of a sparse parameter is empty.
     dense: Vec<Vec<f32>>,
 }
@@ -92,7 +92,7 @@ impl Predictor {
         for (table, parameter) in model.graph().parameters.iter().enumerate() {
             dense.push(if parameter.is_sparse() { Vec::new() } else { model.dense(table)? });
         }
-        Ok(Self { path: model.path().to_owned(), dense, model })
+        Ok(Self { path: model.path().to_owned(), dense, model: ScoringModel::Saved(model) })
     }
 
     /// The label of each class. Empty if the model predicts a number, or was trained without

@@ -2,12 +2,15 @@
 
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::sync::Arc;
 
+use outrigger_pserver::LoadedCheckpoint;
 use serde::Deserializer;
 
 use super::{BATCH_VALUES, MAX_RECORDS, Prediction, Predictor, Scorer, Unseen};
 use crate::data::{BadRecord, Batch, JsonReader};
 use crate::error::{Location, Result};
+use crate::weights::{JobModel, ScoringModel};
 
 /// A batch is full with this many keys, so that long lists do not add up to much memory.
 const FULL_BATCH_KEYS: usize = 1 << 16;
@@ -21,6 +24,14 @@ pub struct RecordScorer<'a> {
 }
 
 impl Predictor {
+    /// The model in a checkpoint of the job at `location`. It scores as an export of that step does.
+    pub fn of_checkpoint(checkpoint: Arc<LoadedCheckpoint>, location: &Path) -> Result<Self> {
+        let model = JobModel::new(checkpoint, location)?;
+        let tables = 0..model.graph.parameters.len();
+        let dense = tables.map(|table| model.checkpoint.dense(table).to_vec()).collect();
+        Ok(Self { path: location.to_owned(), model: ScoringModel::Job(model), dense })
+    }
+
     /// The model's file, if scoring goes on reading rows from it.
     pub fn file_in_use(&self) -> Option<&Path> {
         self.model.has_table_on_disk().then_some(&self.path)

@@ -9,7 +9,7 @@ use crate::cpu::{Inputs, Network};
 use crate::data::{Batch, Encoding};
 use crate::error::Result;
 use crate::model::{BatchKeys, Loss};
-use crate::weights::{FoundRows, SavedModel};
+use crate::weights::{FoundRows, ScoringModel};
 
 /// What a model says of one record.
 #[derive(Debug, PartialEq)]
@@ -41,7 +41,7 @@ pub(crate) struct Scorer<'a> {
 
 /// Looks up the rows of the sparse tables that one batch uses, and counts the keys that have none.
 pub(super) struct BatchRows<'a> {
-    model: &'a SavedModel,
+    model: &'a ScoringModel,
     /// The batch's keys for each of the graph's lookups.
     keys: Vec<BatchKeys>,
     /// For each sparse parameter, a row for each key of its lookup.
@@ -127,7 +127,7 @@ impl<'a> Scorer<'a> {
 }
 
 impl<'a> BatchRows<'a> {
-    pub fn new(model: &'a SavedModel) -> Self {
+    pub fn new(model: &'a ScoringModel) -> Self {
         let graph = model.graph();
         Self {
             model,
@@ -143,9 +143,9 @@ impl<'a> BatchRows<'a> {
             lookup.gather(batch, keys);
             // Each key has a row of its own, so its slot is its index.
             keys.slots.extend(keys.slots.len() as u32..keys.keys.len() as u32);
-            let tables =
+            let mut tables =
                 (0..graph.parameters.len()).filter(|&table| graph.lookup_of[table] == Some(index));
-            self.model.tables().look_up(tables, &keys.keys, &mut self.found)?;
+            self.model.tables().look_up(&mut tables, &keys.keys, &mut self.found)?;
         }
         self.unseen.add(graph, batch.rows(), &self.keys, &self.found);
         Ok(())

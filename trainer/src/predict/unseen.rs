@@ -6,7 +6,7 @@ use crate::data::{Encoding, FieldSummary, MISSING_KEY, matches_name, shell_word}
 use crate::error::{listed, quoted};
 use crate::model::{BatchKeys, Graph};
 use crate::option_names::ALLOW_UNSEEN;
-use crate::weights::{FoundRows, SavedModel};
+use crate::weights::{FoundRows, ScoringModel};
 
 /// With fewer rows than this, all values may be new by chance.
 const MIN_ROWS: u64 = 1_000;
@@ -44,7 +44,7 @@ struct FieldCount {
 }
 
 impl UnseenCounter {
-    pub fn new(model: &SavedModel) -> Self {
+    pub fn new(model: &ScoringModel) -> Self {
         let graph = model.graph();
         let mut summaries = model.description().encoding.field_summaries();
         let mut fields: Vec<_> = summaries.iter().map(|_| None).collect();

@@ -72,18 +72,7 @@ impl Export {
         if job.description.is_empty() {
             return Ok(Self(ExportSource::Tables(checkpoint)));
         }
-        let description = Description::parse(&job.description, location)?;
-        let graph = description.graph(location)?;
-        let described = graph.parameters.iter().map(|parameter| &parameter.table);
-        let identity =
-            |table: &outrigger_pserver::Table| (table.name.clone(), table.shape, table.init);
-        if job.seed != description.seed
-            || !described.map(identity).eq(job.tables.iter().map(identity))
-        {
-            return Err(Location::file(location).refuse(
-                "its tables are not those of the model that it describes, so outrigger train did not write it",
-            ));
-        }
+        let (description, graph) = super::followed::model_of(job, location)?;
         Ok(Self(ExportSource::Job { checkpoint, description, graph }))
     }
 

@@ -5,6 +5,7 @@
 //! `start` loads them.
 
 mod export;
+mod followed;
 mod input;
 mod key_index;
 mod native;
@@ -13,6 +14,7 @@ mod output;
 mod paddle;
 mod remote;
 mod saved;
+mod scoring;
 mod sources;
 mod start;
 mod tables;
@@ -29,11 +31,14 @@ use outrigger_pserver::{Client, WarmStart};
 use tempfile::NamedTempFile;
 
 pub use self::export::{Export, ExportFormat, Exported};
+pub(crate) use self::followed::JobModel;
 use self::input::InputFile;
 use self::native::{Contents, Safetensors};
 use self::output::OutputFile;
 pub(crate) use self::remote::{open as open_object, store_error, upload_model};
 pub(crate) use self::saved::SavedModel;
+pub use self::scoring::ModelLocation;
+pub(crate) use self::scoring::ScoringModel;
 use self::sources::LiveSource;
 pub use self::start::MissingParameter;
 pub(crate) use self::start::{LoadPlan, StartingModel};

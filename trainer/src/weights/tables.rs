@@ -42,7 +42,7 @@ pub(crate) struct FoundRows {
     /// A row for each key. The row is zeros if the table lacks the key.
     pub values: Vec<f32>,
     /// The row number of each key, or [`NO_ROW`].
-    row_numbers: Vec<u64>,
+    pub(super) row_numbers: Vec<u64>,
 }
 
 impl FoundRows {

@@ -51,6 +51,15 @@ pub fn newest_common(shards: &[ShardFolder]) -> Option<u64> {
     versions.copied().find(|version| shards.iter().all(|shard| shard.files.contains_key(version)))
 }
 
+/// Opens all files of every shard's checkpoint of `version`. That comes before any is read, since a
+/// live job will delete them. `None` if a file is damaged beyond repair.
+pub fn take_all(
+    shards: &mut [ShardFolder],
+    version: u64,
+) -> Result<Option<Vec<OpenCheckpoint>>, Error> {
+    shards.iter_mut().map(|shard| shard.take(version)).collect()
+}
+
 /// The error for shards that have no version in common. It names a shard with damaged files, or
 /// else the shard that is furthest behind.
 pub fn nothing_in_common(shards: &[ShardFolder]) -> Error {
@@ -79,6 +88,10 @@ impl ShardFolder {
             self.files.insert(version, file.ok());
         }
         Ok(())
+    }
+
+    pub fn identity(&self) -> &ShardIdentity {
+        &self.identity
     }
 
     pub fn path(&self) -> &Path {

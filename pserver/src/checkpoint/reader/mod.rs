@@ -5,6 +5,7 @@
 
 mod file;
 mod folders;
+mod follow;
 mod rows;
 mod runs;
 mod warm_start;
@@ -13,6 +14,7 @@ use std::path::Path;
 
 use file::{DenseTables, ShardCheckpoint};
 use folders::ShardFolder;
+pub use follow::{CheckpointFollower, CheckpointListing, LoadedCheckpoint};
 use rows::{RowCursor, ShardRows};
 pub use warm_start::{ColumnMap, ColumnSource, WarmStart, WarmStartPart};
 
@@ -100,12 +102,7 @@ impl Checkpoint {
 
     /// Opens and checks every shard's checkpoint of `version`. `None` if a file is damaged.
     fn check(job: &Job, folders: &mut [ShardFolder], version: u64) -> Result<Option<Self>, Error> {
-        // Open all files before reading any, since a live job will delete them.
-        let mut opened = Vec::new();
-        for folder in &mut *folders {
-            let Some(shard) = folder.take(version)? else { return Ok(None) };
-            opened.push(shard);
-        }
+        let Some(opened) = folders::take_all(folders, version)? else { return Ok(None) };
         let mut shards = Vec::new();
         for (folder, shard) in folders.iter_mut().zip(opened) {
             let checked = folder.check(shard, |(checkpoint, row_files)| {

@@ -55,6 +55,10 @@ impl RowFiles {
         Ok(Self(files))
     }
 
+    pub fn newest_first(&self) -> impl Iterator<Item = &OpenFile> {
+        self.0.iter()
+    }
+
     /// Reads and checks all rows, and notes where each set's rows are.
     pub fn check(
         self,

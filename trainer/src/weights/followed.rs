@@ -1,0 +1,85 @@
+//! The model of a running job at one checkpoint. Its rows are those of an export of that step.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use outrigger_pserver::{Initializer, Job, LoadedCheckpoint, Shape, Table};
+
+use super::key_index::NO_ROW;
+use super::scoring::RowLookup;
+use super::tables::FoundRows;
+use crate::error::{Location, Result};
+use crate::model::{Description, Graph};
+
+/// A checkpoint that has been loaded, and the model that it describes.
+pub(crate) struct JobModel {
+    pub description: Description,
+    pub graph: Graph,
+    pub checkpoint: Arc<LoadedCheckpoint>,
+}
+
+impl JobModel {
+    /// `location` is where the checkpoint was found.
+    pub fn new(checkpoint: Arc<LoadedCheckpoint>, location: &Path) -> Result<Self> {
+        if !checkpoint.job().description.starts_with(b"{") {
+            return Err(Location::file(location).refuse(
+                "it holds the checkpoints of a Python job, whose model is in its script; score there",
+            ));
+        }
+        let (description, graph) = model_of(checkpoint.job(), location)?;
+        Ok(Self { description, graph, checkpoint })
+    }
+}
+
+/// The model that a job describes, whose parameters must be the job's tables.
+pub(super) fn model_of(job: &Job, location: &Path) -> Result<(Description, Graph)> {
+    let description = Description::parse(&job.description, location)?;
+    let graph = description.graph(location)?;
+    let described = graph.parameters.iter().map(|parameter| &parameter.table);
+    let identity = |table: &Table| (table.name.clone(), table.shape, table.init);
+    if job.seed != description.seed || !described.map(identity).eq(job.tables.iter().map(identity))
+    {
+        return Err(Location::file(location).refuse(
+            "its tables are not those of the model that it describes, so outrigger train did not write it",
+        ));
+    }
+    Ok((description, graph))
+}
+
+impl RowLookup for JobModel {
+    fn is_hashed(&self, table: usize) -> bool {
+        matches!(self.graph.parameters[table].table.shape, Shape::Sparse { rows: None, .. })
+    }
+
+    fn row_count(&self, table: usize) -> u64 {
+        self.checkpoint.stored_rows(table)
+    }
+
+    fn look_up(
+        &self,
+        tables: &mut dyn Iterator<Item = usize>,
+        keys: &[u64],
+        found: &mut [FoundRows],
+    ) -> Result<()> {
+        for table in tables {
+            let parameter = &self.graph.parameters[table];
+            let Shape::Sparse { rows: declared_rows, .. } = parameter.table.shape else { continue };
+            let initializer = Initializer::new(self.description.seed, &parameter.table);
+            let FoundRows { values, row_numbers } = &mut found[table];
+            values.clear();
+            values.resize(keys.len() * parameter.len(), 0.0);
+            row_numbers.clear();
+            for (&key, row) in keys.iter().zip(values.chunks_exact_mut(parameter.len())) {
+                let mut has_row = self.checkpoint.read_row(table, key, row)?;
+                // In a table of a declared size, a row that is not stored has its initial values.
+                if !has_row && declared_rows.is_some_and(|rows| key < rows) {
+                    initializer.fill(key, 0, row);
+                    has_row = true;
+                }
+                // Only a saved table numbers its rows.
+                row_numbers.push(if has_row { 0 } else { NO_ROW });
+            }
+        }
+        Ok(())
+    }
+}
