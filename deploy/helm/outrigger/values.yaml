@@ -55,6 +55,15 @@ pservers:
   nodeAffinity: {}
   tolerations: []
 
+serve:
+  # How many pods of `outrigger serve` follow the job. They need output.url, and outlast the job.
+  replicas: 0
+  # Further flags of `outrigger serve`.
+  args: []
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+
 # A Secret of your own with the key "token". By default the chart makes one, and keeps it on upgrades.
 tokenSecret: ""
 

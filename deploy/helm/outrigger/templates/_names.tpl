@@ -1,4 +1,4 @@
-{{/* The labels of every object of the release. */}}
+{{/* The labels of every object of the release, apart from the servers. */}}
 {{- define "outrigger.labels" -}}
 app.kubernetes.io/name: outrigger
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -26,10 +26,10 @@ A Job's pod template cannot change. So each Job's name has a digest of the value
 pods, and an upgrade replaces exactly the Jobs whose digest has changed.
 */}}
 {{- define "outrigger.pserverDigest" }}
-{{- $values := omit .Values "trainers" "data" "model" "output" }}
+{{- $values := omit .Values "trainers" "data" "model" "output" "serve" }}
 {{- list .Chart.Version $values .Values.output.url | toJson | sha256sum | trunc 8 }}
 {{- end }}
 
 {{- define "outrigger.trainerDigest" }}
-{{- list .Chart.Version .Values | toJson | sha256sum | trunc 8 }}
+{{- list .Chart.Version (omit .Values "serve") | toJson | sha256sum | trunc 8 }}
 {{- end }}

@@ -55,10 +55,10 @@ requiredDuringSchedulingIgnoredDuringExecution:
 {{- end }}
 {{- end }}
 
-{{/* The fields of a pod's spec that both roles have. `role` is the values of the trainers or the pservers. */}}
+{{/* The fields of a pod's spec that all roles have. `role` is the values of the trainers, the pservers or the servers. */}}
 {{- define "outrigger.podFields" -}}
 {{- $values := .root.Values -}}
-restartPolicy: Never
+restartPolicy: {{ .restartPolicy | default "Never" }}
 # A trainer needs up to 25 s for its checkpoint.
 terminationGracePeriodSeconds: 30
 enableServiceLinks: false
@@ -75,25 +75,16 @@ tolerations: {{ toJson . }}
 {{- end }}
 {{- end }}
 
-{{/* The fields of the container that both roles have. */}}
-{{- define "outrigger.containerFields" -}}
-{{- $values := .root.Values }}
-{{- $resources := deepCopy .role.resources }}
-{{- if .role.gpus }}
-{{- $resources = merge $resources (dict "limits" (dict .role.gpuResource (int .role.gpus))) }}
-{{- end }}
-{{- with $values.rdma.resource }}
-{{- $resources = merge $resources (dict "limits" (dict . (int $values.rdma.count))) }}
-{{- end }}
-{{- $probe := list "bash" "/etc/outrigger/probe.sh" (include "outrigger.metricsPort" .) -}}
-{{- $probePeriod := div $values.frozenTimeout 3 -}}
+{{/* The fields of the container that all roles have. */}}
+{{- define "outrigger.basicContainerFields" -}}
+{{- $values := .root.Values -}}
 name: outrigger
 image: {{ toJson $values.image }}
 imagePullPolicy: {{ $values.imagePullPolicy }}
 # The last line of a failed process's log is its cause.
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext: {{ toJson $values.securityContext }}
-resources: {{ toJson $resources }}
+resources: {{ toJson .resources }}
 env:
   - name: OUTRIGGER_TOKEN
     valueFrom:
@@ -106,6 +97,21 @@ env:
 {{- with $values.envFrom }}
 envFrom: {{ toJson . }}
 {{- end }}
+{{- end }}
+
+{{/* The fields of the container that pservers and trainers have. */}}
+{{- define "outrigger.containerFields" -}}
+{{- $values := .root.Values }}
+{{- $resources := deepCopy .role.resources }}
+{{- if .role.gpus }}
+{{- $resources = merge $resources (dict "limits" (dict .role.gpuResource (int .role.gpus))) }}
+{{- end }}
+{{- with $values.rdma.resource }}
+{{- $resources = merge $resources (dict "limits" (dict . (int $values.rdma.count))) }}
+{{- end }}
+{{- $probe := list "bash" "/etc/outrigger/probe.sh" (include "outrigger.metricsPort" .) -}}
+{{- $probePeriod := div $values.frozenTimeout 3 -}}
+{{ include "outrigger.basicContainerFields" (dict "root" .root "resources" $resources) }}
 startupProbe:
   exec: {command: {{ toJson $probe }}}
   periodSeconds: 2
