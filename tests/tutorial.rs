@@ -44,7 +44,7 @@ fn run_script(folder: &Path) -> String {
 }
 
 #[test]
-fn the_tutorial_trains_through_a_crash_and_scores_new_rows() {
+fn the_tutorial_trains_through_a_crash_and_scores_and_serves_new_rows() {
     let folder = tempfile::tempdir().unwrap();
     let stdout = run_script(folder.path());
     let results = folder.path().join("outrigger-tutorial");
@@ -73,6 +73,9 @@ fn the_tutorial_trains_through_a_crash_and_scores_new_rows() {
     let scores = fs::read_to_string(results.join("scores.csv")).unwrap();
     let rows: Vec<&str> = scores.lines().skip(1).collect();
     assert_eq!(rows.len(), expected.len(), "{scores}");
+    let [first, second] = [0, 1].map(|row| rows[row].rsplit_once(',').unwrap().1);
+    let answer = format!(r#"{{"predictions":[{first},{second}],"step":3125}}"#);
+    assert!(stdout.contains(&answer), "{answer} is missing from:\n{stdout}");
     for (row, (kept_columns, probability)) in rows.into_iter().zip(expected) {
         let (columns, score) = row.rsplit_once(',').unwrap();
         let score: f64 = score.parse().unwrap();
