@@ -52,9 +52,11 @@ pub enum Model {
         /// The folder or the URL of the job's checkpoints.
         location: PathBuf,
         /// Gets the labels of the model's classes, once they are known.
-        on_classes: Box<dyn FnOnce(&[String]) + Send>,
+        on_classes: ClassesCallback,
     },
 }
+
+type ClassesCallback = Box<dyn FnOnce(&[String]) + Send>;
 
 /// A server that listens, and answers once it is [run](Self::run).
 pub struct Server {

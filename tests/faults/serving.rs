@@ -289,3 +289,12 @@ fn it_follows_a_job_in_an_object_store_and_answers_while_the_store_is_down() {
     eventually(|| (answered() >= before + 1000.0).then_some(()));
     load.finish();
 }
+
+#[test]
+fn a_job_that_describes_no_model_ends_the_server() {
+    let mut serve = small_job().outrigger("serve --insecure --port 0 --model");
+    serve.current_dir(env!("CARGO_MANIFEST_DIR")).arg("pserver/frozen/1");
+    let output = serve.output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(2) && log.contains("a Python job"), "{log}");
+}
