@@ -187,8 +187,12 @@ impl World {
                 self.moves.earlier_generation.is_some(),
                 "a job moves although its shards are the same"
             );
+            // A move from before the last change may lack a checkpoint that was finished after its survey.
+            let is_earlier_move = Some(task.generation) <= self.moves.earlier_generation;
             assert!(
-                Some(task.version) >= self.moves.version || self.plan.has_damaged(),
+                Some(task.version) >= self.moves.version
+                    || is_earlier_move
+                    || self.plan.has_damaged(),
                 "a move loses steps"
             );
             newest = newest.max(task.generation);
