@@ -113,6 +113,18 @@ impl Job {
         self.roles().into_iter().for_each(|role| self.start(role));
     }
 
+    /// Starts the job again with one more shard. The new pserver starts last, since it would otherwise
+    /// take a stopped one's folder.
+    pub fn start_with_another_shard(&mut self) {
+        for role in (0..self.shards).map(Role::Shard) {
+            self.start(role);
+            eventually(|| self.log(role).contains("this is shard").then_some(()));
+        }
+        self.shards += 1;
+        self.start(Role::Shard(self.shards - 1));
+        (0..self.trainers).for_each(|rank| self.start(Role::Rank(rank)));
+    }
+
     pub fn roles(&self) -> Vec<Role> {
         (0..self.shards).map(Role::Shard).chain((0..self.trainers).map(Role::Rank)).collect()
     }

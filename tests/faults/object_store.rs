@@ -160,8 +160,7 @@ fn a_job_moves_from_the_store_if_that_is_ahead_of_its_folders() {
     upload_through(&mut job, 100, 300);
     lose_everything(&mut job);
     fs::rename(&outdated, &output).unwrap();
-    job.shards = 3;
-    job.start_all();
+    job.start_with_another_shard();
     assert_eq!(job.wait_for_step(0), 301);
 }
 

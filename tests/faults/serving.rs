@@ -250,13 +250,7 @@ fn it_follows_a_resized_job_to_its_end_and_never_another_run() {
     let load = server.load();
     load.assert_equals_export(&job, "output", 40);
     job.kill_remaining();
-    job.shards = 3;
-    // A new pserver that started first would take a stopped one's folder.
-    for role in [Shard(0), Shard(1)] {
-        job.start(role);
-        eventually(|| job.log(role).contains("this is shard").then_some(()));
-    }
-    [Shard(2), Rank(0), Rank(1)].into_iter().for_each(|role| job.start(role));
+    job.start_with_another_shard();
     job.wait_for("moving the job");
     job.finish();
     assert_eq!(load.assert_equals_export(&job, "output", 600), 600);

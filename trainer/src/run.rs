@@ -169,6 +169,10 @@ impl JobRunner<'_> {
             looks_ahead: options.looks_ahead,
             reported: self.client.stats(),
         };
+        if states[0].awaits_decision && !resume.finished {
+            // The history has forgotten the test at this step. Repeating it changes no choice.
+            self.test_pass(states[0].passes_done(), &mut states[0].best)?;
+        }
         while !resume.finished
             && states[0].passes_done() < settings.passes
             && !training.must_stop_early(self.client, &mut states)?

@@ -32,7 +32,7 @@ pub(crate) struct RankState {
     pub best: Option<BestPass>,
     /// Whether the previous step was the one in which rank 0 says if the job goes on.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    awaits_decision: bool,
+    pub awaits_decision: bool,
 }
 
 impl RankState {
