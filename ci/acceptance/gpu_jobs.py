@@ -43,15 +43,25 @@ def start_job(
 
 def layers(host: Host, _: Cluster) -> None:
     host.test("cuda::tests", "--skip=alexnet")
-    if host.has_gpu:
-        host.test("cuda::tests::alexnet::matches_the_cpu")
-    else:
-        print("skipped: AlexNet at its full size, which needs a GPU")
+
+
+def whole_alexnet(host: Host, _: Cluster) -> None:
+    if not host.has_gpu:
+        return print("skipped: AlexNet at its full size, which needs a GPU")
+    host.test("cuda::tests::alexnet::matches_the_cpu")
+
+
+def pytorch_tables(host: Host, _: Cluster) -> None:
+    if not host.has_gpu:
+        return print("skipped: PyTorch's CUDA tensors, which need a GPU")
+    result = host.python("pytest", "-m", "pytest", "-q", "python/tests/test_cuda.py")
+    check(f"our PyTorch tables with CUDA tensors: {result}", "skipped" not in result)
 
 
 def keeps_its_bits(cluster: Cluster, name: str, flags: Flags, kills: tuple[int, int]) -> None:
-    def digest(run: str, pservers: int, steps: tuple[int, ...] = ()) -> str:
-        trainers, others = start_job(cluster, f"{name}-{run}", (pservers, 2), [*flags, *GPU])
+    def digest(run: str, pservers: int, steps: tuple[int, ...] = (), *more: str) -> str:
+        command = [*flags, *GPU, *more]
+        trainers, others = start_job(cluster, f"{name}-{run}", (pservers, 2), command)
         for step, victim in zip(steps, (others[-1], trainers[1]), strict=False):
             trainers[0].wait_for_line(f"step={step} ")
             victim.kill()
@@ -62,7 +72,10 @@ def keeps_its_bits(cluster: Cluster, name: str, flags: Flags, kills: tuple[int, 
         return cluster.digest(f"{name}-{run}/output")
 
     first = digest("first", 2)
-    check(f"{name} has the same bits again, on one pserver for two", digest("again", 1) == first)
+    check(
+        f"{name} has the same bits again, on one pserver for two and without the lookahead",
+        digest("again", 1, (), "--no_lookahead") == first,
+    )
     check(
         f"{name} has them with a pserver killed at step {kills[0]}, and a trainer at {kills[1]}",
         digest("killed", 2, kills) == first,
@@ -93,6 +106,7 @@ def figures(host: Host, cluster: Cluster) -> None:
     models = {
         "mlp": (table, "auc", 0.9),
         "ctr": (table, "auc", 0.9),
+        **{name: (table, "auc", 0.9) for name in ("deepfm", "dcn", "dlrm") if host.has_gpu},
         "two_tower": (keyed, "auc", 0.7),
         "dssm": (keyed, "auc", 0.7),
         "retrieval": (keyed, "accuracy", 0.3),

@@ -1,29 +1,39 @@
-"""Checks that a missing GPU or library gives one plain error, and no fallback to the CPU."""
+"""Checks that a missing GPU or library, or one that gives other bits, gets one plain error."""
 
-import ctypes.util
 import itertools
 import re
+import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
 from gpu_host import Host
-from gpu_jobs import GPU, alexnet, training
-from harness import Cluster, Flags, check, example
+from gpu_jobs import GPU, start_job, training
+from harness import Cluster, Flags, Process, check, example, finish
 
-LIBRARIES = {"cuda": "the NVIDIA driver", "nvrtc": "NVRTC", "cublas": "cuBLAS", "cudnn": "cuDNN"}
 NEEDS = "--use_gpu=1 needs CUDA, but "
 FOLDERS = itertools.count()
 
 
-def refused(
-    cluster: Cluster, flags: Flags, variables: Mapping[str, str], words: str, status: int = 2
-) -> None:
-    trainer = cluster.start(f"{next(FOLDERS)}/trainer", [*flags, *GPU], variables)
+def expect_error(trainer: Process, words: str, status: int = 2) -> None:
     found, line = trainer.status(), trainer.last_line()
     has_model = (trainer.log_path.parent / "output/model.safetensors").exists()
     check(
         f"status {found}, {line}",
         found == status and re.match(f"error: {words}", line) and not has_model,
     )
+
+
+def refused(
+    cluster: Cluster, flags: Flags, variables: Mapping[str, str], words: str, status: int = 2
+) -> None:
+    expect_error(
+        cluster.start(f"{next(FOLDERS)}/trainer", [*flags, *GPU], variables), words, status
+    )
+
+
+def small_convnet(cluster: Cluster, rows: int = 8) -> Flags:
+    model = example("convnet") + "\n[data]\nimage = [1, 8, 8]\nclasses = 3\n"
+    return training(cluster, "convnet", model, f"--train_data=generated:{rows}", "--batch_size=2")
 
 
 def too_large() -> str:
@@ -36,31 +46,7 @@ def too_large() -> str:
         optimizer = {{ kind = "sgd", rate = 1 }}"""
 
 
-def with_a_faulty_stand_in(host: Host, cluster: Cluster) -> None:
-    flags = training(
-        cluster, "alexnet", alexnet(host), "--train_data=generated:8", "--batch_size=2"
-    )
-    for name, title in LIBRARIES.items():
-        if ctypes.util.find_library(name):
-            print(f"skipped: a host without {title}, since this one has it")
-        else:
-            words = rf"{NEEDS}{title} \(lib{name}.so\) cannot be loaded"
-            refused(cluster, flags, host.variables(without=name), words)
-    refused(
-        cluster, flags, {"STAND_IN_LAUNCHES": "70"}, "CUDA failed on GPU 0: .*launch failure", 1
-    )
-
-    runs = [
-        cluster.start(f"pinned-{n}/trainer", [*flags, *GPU], {"STAND_IN_PINNING": n}) for n in "01"
-    ]
-    check(
-        "memory that cannot be pinned gets one warning, and changes no bit",
-        [run.report() and run.log().count("cannot be pinned") for run in runs] == [1, 0]
-        and cluster.digest("pinned-0/output") == cluster.digest("pinned-1/output"),
-    )
-
-
-def run(host: Host, cluster: Cluster) -> None:
+def run(_: Host, cluster: Cluster) -> None:
     flags = training(cluster, "ctr", example("ctr"), "--train_data=generated:200")
     hidden = {"CUDA_VISIBLE_DEVICES": "", "STAND_IN_GPUS": "0"}
     refused(cluster, flags, hidden, f"{NEEDS}.*no CUDA-capable device")
@@ -69,15 +55,54 @@ def run(host: Host, cluster: Cluster) -> None:
     words = r"CUDA has no memory on GPU 0 for \d+ MiB more"
     refused(cluster, training(cluster, "large", too_large(), *data), {}, words)
 
-    cluster.start("moved/gpu", [*flags, *GPU]).report()
-    moved = cluster.start("moved/cpu", flags)
-    status, line = moved.status(), moved.last_line()
-    check(
-        line,
-        status == 2 and "--use_gpu 1 with 1 GPU(s) and --tf32=1, but this run has 0" in line,
-    )
 
-    if host.has_gpu:
-        print("skipped: missing libraries and a failing GPU, which ci/gpu-stand-in checks")
-    else:
-        with_a_faulty_stand_in(host, cluster)
+def libraries(host: Host, cluster: Cluster) -> None:
+    flags = small_convnet(cluster)
+    files = ["libcuda.so.1", *(f"lib{name}.so.{host.cuda}" for name in ("nvrtc", "cublas"))]
+    for file in [*files, f"libcublasLt.so.{host.cuda}", *host.cudnn_files]:
+        if host.has_another(file):
+            print(f"skipped: a host without {file}, since this one has another")
+        else:
+            refused(cluster, flags, host.variables(without=file), f"{NEEDS}.*{re.escape(file)}")
+
+    # This library loads, and has none of CUDA's functions.
+    other = Path(next(re.finditer(r"/\S*/libm\.so\S*", Path("/proc/self/maps").read_text()))[0])
+    decoys = dict.fromkeys(("libcublas.so", "libnvrtc.so", "libcudnn.so", "libcublas.so.11"), other)
+    trainer = cluster.start("decoys/trainer", [*flags, *GPU], host.variables(extra=decoys))
+    check("libraries of other versions are passed over", trainer.report()["steps"] == 4)
+    print(next(line for line in trainer.log().splitlines() if "the layers run on" in line))
+
+
+def restarts(host: Host, cluster: Cluster) -> None:
+    """Kills a trainer after a checkpoint, and restarts it with other things that decide the bits."""
+    flags = [*small_convnet(cluster, 4000), *GPU, "--saving_period_by_batches=50"]
+    [trainer], pservers = start_job(cluster, "job", (1, 1), flags)
+    trainer.wait_for_line("step=160 ")
+    trainer.kill()
+    command, variables = trainer.command, trainer.variables
+
+    def restart(more_variables: Mapping[str, str], *more_flags: str) -> Process:
+        trainer.command, trainer.variables = (
+            [*command, *more_flags],
+            {**variables, **more_variables},
+        )
+        trainer.start()
+        return trainer
+
+    changed = "this trainer has so far computed with "
+    override = {"NVIDIA_TF32_OVERRIDE": "0"}
+    expect_error(restart(override), f"{changed}no NVIDIA_TF32_OVERRIDE, but .*--allow_other_gpus")
+    expect_error(restart({}, "--use_gpu=0"), r".*--use_gpu 1 with 1 GPU\(s\) .* this run has 0")
+    if not host.has_gpu:
+        expect_error(restart({"STAND_IN_SMS": "60"}), rf"{changed}GPUs 1 × .*132 SMs.*60 SMs")
+        expect_error(restart({"STAND_IN_CUDNN_MINOR": "20"}), f"{changed}cuDNN 9.19.0.*9.20.0")
+
+    print("without the trainer's folder:")
+    shutil.rmtree(cluster.folder / "job/output/trainer-0")
+    expect_error(restart({}, "--tf32=0"), f"{changed}products in TF32, but .* f32")
+    expect_error(restart({}, "--use_gpu=0"), f"{changed}GPUs 1 × .* this run has the CPU")
+    report = finish([restart(override, "--allow_other_gpus"), *pservers])
+    check(
+        "--allow_other_gpus finishes the job, with a warning",
+        report["steps"] == 2000 and "so the model will differ" in trainer.log(),
+    )

@@ -123,12 +123,10 @@ def finish(processes: Iterable[Process]) -> Any:
 
 
 class Cluster:
-    """One scenario's temporary folder, token and processes, which all end with the `with` block."""
+    """One scenario's folder, token and processes. The processes end with the `with` block."""
 
-    def __init__(self, binary: Path, is_small: bool) -> None:
-        self.binary, self.is_small = binary, is_small
-        self.scratch = tempfile.TemporaryDirectory()
-        self.folder = Path(self.scratch.name)
+    def __init__(self, binary: Path, is_small: bool, folder: Path) -> None:
+        self.binary, self.is_small, self.folder = binary, is_small, folder
         self.processes: list[Process] = []
         self.variables = {"PATH": os.environ["PATH"], "OUTRIGGER_TOKEN": secrets.token_hex(32)}
         # These ranges lie below the ephemeral ports, and none is used twice.
@@ -141,7 +139,6 @@ class Cluster:
         for each in self.processes:
             each.process.kill()
             each.process.wait()
-        self.scratch.cleanup()
 
     def write(self, name: str, text: str) -> Path:
         (self.folder / name).write_text(text)

@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -39,7 +40,10 @@ def main() -> None:
         print(f"== {name}", flush=True)
         start = time.monotonic()
         try:
-            with Cluster(flags.outrigger.resolve(), flags.small) as cluster:
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                Cluster(flags.outrigger.resolve(), flags.small, Path(folder)) as cluster,
+            ):
                 SCENARIOS[name](cluster)
         except Failed as failure:
             sys.exit(f"FAILED: {failure}")

@@ -32,8 +32,7 @@ std::vector<float> operand(const cublasContext& handle, const float* values, int
 extern "C" {
 
 cublasStatus_t cublasGetProperty(libraryPropertyType property, int* value) {
-    REQUIRE(property == MAJOR_VERSION);
-    *value = CUDA_VERSION / 1000;
+    *value = property == MAJOR_VERSION ? CUDA_VERSION / 1000 : 0;
     return CUBLAS_STATUS_SUCCESS;
 }
 

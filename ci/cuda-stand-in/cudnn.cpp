@@ -1,6 +1,7 @@
 // Cross-correlation of packed NCHW tensors, and its two gradients, straight from their definition.
 // Only the algorithms that cuDNN documents as deterministic are accepted.
 
+#include <algorithm>
 #include <vector>
 
 #include "libraries.h"
@@ -22,29 +23,35 @@ struct cudnnConvolutionStruct {
 
 namespace {
 
-enum class Method { product, fourier, winograd };
+// The numbers are the bits of STAND_IN_REFUSED.
+enum class Method { product, fourier, winograd, tiled_fourier, plain_product };
 // Which of the three tensors is computed from the other two.
 enum Role { input, filters, output };
 
+// `known` lists the algorithms in the order of `Method`.
 template <class Algorithm>
-Method method_of(Algorithm algorithm, Algorithm product, Algorithm fourier, Algorithm winograd) {
-    REQUIRE(algorithm == product || algorithm == fourier || algorithm == winograd);
-    return algorithm == product ? Method::product : algorithm == fourier ? Method::fourier : Method::winograd;
+Method method_of(Algorithm algorithm, std::vector<Algorithm> known) {
+    const auto found = std::find(known.begin(), known.end(), algorithm);
+    REQUIRE(found != known.end());
+    return Method(found - known.begin());
 }
 
 Method method_of(cudnnConvolutionFwdAlgo_t algorithm) {
-    return method_of(algorithm, CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
-                     CUDNN_CONVOLUTION_FWD_ALGO_FFT, CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED);
+    return method_of(algorithm, {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM, CUDNN_CONVOLUTION_FWD_ALGO_FFT,
+                                 CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED, CUDNN_CONVOLUTION_FWD_ALGO_FFT_TILING,
+                                 CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM});
 }
 
 Method method_of(cudnnConvolutionBwdDataAlgo_t algorithm) {
-    return method_of(algorithm, CUDNN_CONVOLUTION_BWD_DATA_ALGO_1, CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT,
-                     CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED);
+    return method_of(algorithm, {CUDNN_CONVOLUTION_BWD_DATA_ALGO_1, CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT,
+                                 CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED,
+                                 CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT_TILING});
 }
 
 Method method_of(cudnnConvolutionBwdFilterAlgo_t algorithm) {
-    return method_of(algorithm, CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT,
-                     CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED);
+    return method_of(algorithm, {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT,
+                                 CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED,
+                                 CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT_TILING});
 }
 
 struct Problem {
@@ -52,14 +59,21 @@ struct Problem {
     cudnnConvolutionStruct geometry;
     Method method;
 
+    // The status that the variables choose for this method.
+    cudnnStatus_t chosen_status() const {
+        if (!(setting("STAND_IN_REFUSED", 0) >> int(method) & 1)) return CUDNN_STATUS_SUCCESS;
+        return cudnnStatus_t(setting("STAND_IN_REFUSAL", CUDNN_STATUS_NOT_SUPPORTED));
+    }
+
     // Unlike cuDNN, it refuses the Fourier method for under three images, so that tests meet a refusal.
     cudnnStatus_t workspace(size_t* bytes) const {
         REQUIRE(x.n == y.n && x.c == w.c && y.c == w.n);
         REQUIRE(y.h == 1 + (x.h + 2 * geometry.pad_h - w.h) / geometry.stride_h);
         REQUIRE(y.w == 1 + (x.w + 2 * geometry.pad_w - w.w) / geometry.stride_w);
-        if (!setting("STAND_IN_CONVOLUTIONS", 1)) return CUDNN_STATUS_NOT_SUPPORTED;
+        if (chosen_status() && !setting("STAND_IN_REFUSES_LATE", 0)) return chosen_status();
         const bool is_dense = geometry.stride_h == 1 && geometry.stride_w == 1;
-        const bool is_supported = method == Method::product ||
+        const bool is_supported = method == Method::product || method == Method::plain_product ||
+                                  (method == Method::tiled_fourier && is_dense) ||
                                   (method == Method::fourier && is_dense && x.n > 2) ||
                                   (method == Method::winograd && is_dense && (w.h == 3 || w.h == 5));
         *bytes = w.h == 1 ? 0 : y.len() + 3 + 1000 * int(method);
@@ -87,8 +101,9 @@ struct Problem {
     cudnnStatus_t solve(cudnnHandle_t handle, const void* xs, const void* ws, const void* ys,
                         const void* alpha, const void* beta, void* space, size_t space_bytes) const {
         ENTER();
-        size_t needed;
+        size_t needed = 0;
         REQUIRE(workspace(&needed) == CUDNN_STATUS_SUCCESS && space_bytes == needed);
+        if (chosen_status()) return chosen_status();
         handle->run([=, *this, context = current, alpha = *static_cast<const float*>(alpha),
                      beta = *static_cast<const float*>(beta)] {
             const void* tensors[] = {xs, ws, ys};
@@ -140,12 +155,11 @@ using Geometry = cudnnConvolutionDescriptor_t;
 extern "C" {
 
 cudnnStatus_t cudnnGetProperty(libraryPropertyType property, int* value) {
-    REQUIRE(property == MAJOR_VERSION);
-    *value = setting("STAND_IN_CUDNN", 9);
+    *value = property == MAJOR_VERSION ? 9 : property == MINOR_VERSION ? setting("STAND_IN_CUDNN_MINOR", 19) : 0;
     return CUDNN_STATUS_SUCCESS;
 }
 
-size_t cudnnGetCudartVersion() { return CUDA_VERSION; }
+size_t cudnnGetCudartVersion() { return 1000 * setting("STAND_IN_CUDNN_CUDA", CUDA_VERSION / 1000); }
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) { return create(handle); }
 cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) { return destroy(handle); }

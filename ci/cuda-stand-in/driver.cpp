@@ -35,6 +35,7 @@ const int gpus = setting("STAND_IN_GPUS", 2);
 const size_t memory = setting("STAND_IN_MEMORY_MIB", 4096) << 20;
 long launches_left = setting("STAND_IN_LAUNCHES", -1);
 bool is_initialized;
+bool has_peer_access[16][16];
 CUctx_st contexts[16];
 // Never destroyed, since other threads may outlive `exit`.
 auto &on_devices = *new Regions, &pinned = *new Regions;
@@ -98,9 +99,17 @@ CUresult copy(void* to, CUcontext at, const void* from, CUcontext of, size_t byt
     return CUDA_SUCCESS;
 }
 
-CUresult health() { return launches_left == 0 ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS; }
+CUresult health() {
+    if (launches_left != 0) return CUDA_SUCCESS;
+    return CUresult(setting("STAND_IN_FAILURE", CUDA_ERROR_LAUNCH_FAILED));
+}
 
 }  // namespace
+
+void hang_if_chosen(const char* function) {
+    static const char* chosen = std::getenv("STAND_IN_HANGS");
+    while (chosen && std::strcmp(chosen, function) == 0) pause();
+}
 
 void broken(const char* function, const char* rule) {
     std::fprintf(stderr, "CUDA stand-in: %s needs %s\n", function, rule);
@@ -118,6 +127,7 @@ void enqueue(CUstream stream, std::function<void()> work) {
 }
 
 CUresult cuInit(unsigned flags) {
+    hang_if_chosen(__func__);
     REQUIRE(flags == 0 && gpus <= 16);
     std::lock_guard entered(machine);
     is_initialized = gpus > 0;
@@ -127,6 +137,12 @@ CUresult cuInit(unsigned flags) {
 CUresult cuDriverGetVersion(int* version) {
     *version = 1000 * setting("STAND_IN_DRIVER", CUDA_VERSION / 1000);
     return CUDA_SUCCESS;
+}
+
+// NVRTC asks any driver that it finds for a cache of compiled code.
+CUresult cuGetExportTable(const void** table, const CUuuid*) {
+    *table = nullptr;
+    return CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
@@ -154,6 +170,10 @@ CUresult cuDeviceGetName(char* name, int len, CUdevice) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) {
+        *value = setting("STAND_IN_SMS", 132);
+        return CUDA_SUCCESS;
+    }
     const bool is_major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     REQUIRE(is_major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     *value = is_major ? 9 : 0;
@@ -176,11 +196,16 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 }
 
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
-    static bool is_enabled[16][16];
     ENTER();
     REQUIRE(peer != current && flags == 0);
-    const bool was = std::exchange(is_enabled[current - contexts][peer - contexts], true);
+    const bool was = std::exchange(has_peer_access[current - contexts][peer - contexts], true);
     return was ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED : CUDA_SUCCESS;
+}
+
+CUresult cuCtxDisablePeerAccess(CUcontext peer) {
+    ENTER();
+    const bool was = std::exchange(has_peer_access[current - contexts][peer - contexts], false);
+    return was ? CUDA_SUCCESS : CUDA_ERROR_PEER_ACCESS_NOT_ENABLED;
 }
 
 CUresult cuCtxSynchronize() {
@@ -259,7 +284,12 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext at, CUdeviceptr from, CUcontext of,
                            size_t bytes, CUstream stream) {
     ENTER();
-    return copy(pointer(to), at, pointer(from), of, bytes, stream);
+    copy(pointer(to), at, pointer(from), of, bytes, stream);
+    const bool is_direct = has_peer_access[at - contexts][of - contexts];
+    if (setting("STAND_IN_PEER_FAULT", 0) >= (is_direct ? 1 : 2)) {
+        enqueue(stream, [=] { std::memset(pointer(to), 0, bytes); });
+    }
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream stream) {
@@ -305,12 +335,11 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     return CUDA_SUCCESS;
 }
 
-// Only what the event needs is run, and the caller hears of it when it asks again.
-CUresult cuEventQuery(CUevent event) {
+// Only what the event needs is run.
+CUresult cuEventSynchronize(CUevent event) {
     ENTER();
-    if (!event->stream || event->stream->done >= event->place) return health();
     run_to(event->stream, event->place);
-    return CUDA_ERROR_NOT_READY;
+    return health();
 }
 
 CUresult cuEventDestroy(CUevent event) {

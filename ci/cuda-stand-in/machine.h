@@ -6,10 +6,21 @@
 // - Fresh memory holds NaN in its first 4 MiB, and ends at a page that cannot be touched.
 // - A call that breaks a rule ends the process with a line that names the rule.
 //
-// Variables: STAND_IN_GPUS (2), STAND_IN_MEMORY_MIB (4096 on each), STAND_IN_LAUNCHES (after which
-// the GPUs fail), STAND_IN_PINNING (0 refuses to pin the caller's memory), STAND_IN_DRIVER (13, the
-// driver's major version of CUDA), STAND_IN_CUDNN (9, its major version), and STAND_IN_CONVOLUTIONS
-// (0 refuses every shape).
+// These variables give it other properties, or faults:
+//   STAND_IN_GPUS          the number of GPUs (2)
+//   STAND_IN_MEMORY_MIB    the memory of each (4096)
+//   STAND_IN_SMS           the multiprocessors of each (132)
+//   STAND_IN_DRIVER        the driver's major version of CUDA (13)
+//   STAND_IN_CUDNN_CUDA    cuDNN's major version of CUDA (13)
+//   STAND_IN_CUDNN_MINOR   cuDNN's minor version (19)
+//   STAND_IN_LAUNCHES      the number of kernels after which the GPUs fail
+//   STAND_IN_FAILURE       the status with which they then fail
+//   STAND_IN_HANGS         the name of a function that never returns
+//   STAND_IN_PINNING       0 refuses to pin the caller's memory
+//   STAND_IN_PEER_FAULT    1 makes direct copies between GPUs deliver zeros, and 2 all of them
+//   STAND_IN_REFUSED       a mask of the convolution methods that cuDNN refuses
+//   STAND_IN_REFUSAL       the status of that refusal (3000)
+//   STAND_IN_REFUSES_LATE  1 names a workspace for those methods, and refuses only to run them
 #pragma once
 
 #include <cuda.h>
@@ -45,11 +56,13 @@ inline long setting(const char* name, long usual) {
 inline std::mutex machine;
 inline thread_local CUcontext current;
 
+void hang_if_chosen(const char* function);
 [[noreturn]] void broken(const char* function, const char* rule);
 #define REQUIRE(rule) ((rule) ? void() : broken(__func__, #rule))
 // Begins every call that needs a context.
 #define ENTER()                         \
-    std::lock_guard entered(machine); \
+    hang_if_chosen(__func__);           \
+    std::lock_guard entered(machine);   \
     REQUIRE(current != nullptr)
 
 // Whether these bytes lie in one allocation of that GPU.

@@ -28,6 +28,8 @@ pub struct ChildCommands<'a> {
     pub forwarded: &'a ForwardedArgs,
     pub config: &'a LaunchConfig,
     pub plan: &'a Plan,
+    /// The GPUs of each of this node's trainers. It is empty if they all get the user's `--gpu_id`.
+    pub gpus: Vec<Vec<u32>>,
     pub is_json: bool,
 }
 
@@ -76,7 +78,13 @@ impl ChildCommands<'_> {
             let bytes = default_replay_memory(self.plan.own_trainers.len());
             arguments.push(flag("replay_memory", bytes));
         }
-        let except = [&REPLACED[..], &["memory_limit"]].concat();
+        let mut except = [&REPLACED[..], &["memory_limit"]].concat();
+        let mut dealt = self.plan.own_trainers.iter().zip(&self.gpus);
+        if let Some((_, ids)) = dealt.find(|(own, _)| **own == worker) {
+            let ids = Vec::from_iter(ids.iter().map(u32::to_string));
+            arguments.push(flag("gpu_id", ids.join(",")));
+            except.push("gpu_id");
+        }
         arguments.extend(self.forwarded.for_command::<train::Flags>(&except));
         arguments
     }

@@ -16,6 +16,7 @@ use outrigger_cluster::Failure;
 pub struct ForwardedArgs {
     pub pservers: PserverListFlags,
     pub listener: ListenerFlags,
+    pub gpu: train::GpuFlags,
     matches: ArgMatches,
 }
 
@@ -75,6 +76,7 @@ impl FromArgMatches for ForwardedArgs {
         Ok(Self {
             pservers: PserverListFlags::from_arg_matches(matches)?,
             listener: ListenerFlags::from_arg_matches(matches)?,
+            gpu: train::GpuFlags::from_arg_matches(matches)?,
             matches: matches.clone(),
         })
     }
@@ -97,6 +99,9 @@ impl Args for ForwardedArgs {
                     "How many trainer processes compute the ranks [default: --num_trainers, or one for each node or slot of --hostfile]"
                 }
                 "trainer_id" => "The same as --node_rank, in a job with a trainer on each node",
+                "gpu_id" => {
+                    "The first GPU of each node, or a list of all. Each trainer takes the next --trainer_count of them [default: 0]"
+                }
                 "port" => "The first port on each host [default: 7164; on one node, free ones]",
                 "host" => "The address to listen on [default: that of this node's pservers]",
                 "nics" => "The interfaces that carry the job's traffic",

@@ -2,6 +2,7 @@
 
 mod commands;
 mod forwarded;
+mod gpus;
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
@@ -93,7 +94,8 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     });
     let plan = Plan::new(&config, node)?;
     let (forwarded, is_json) = (&flags.forwarded, output.is_json());
-    let commands = ChildCommands { forwarded, config: &config, plan: &plan, is_json };
+    let gpus = gpus::deal(forwarded, plan.own_trainers.len(), is_json)?;
+    let commands = ChildCommands { forwarded, config: &config, plan: &plan, gpus, is_json };
     let command_lines = |process, pservers: &[String]| commands.arguments(process, pservers);
     let result = launch::run(&config, &plan, &command_lines, log)?;
     if is_quiet { Ok(()) } else { print(&result, output) }

@@ -21,6 +21,7 @@ use signal_hook::consts::SIGTERM;
 use crate::exit;
 use crate::flags::{self, DataFlags, ListenerFlags, PserverListFlags};
 use crate::output::Output;
+pub use gpu::GpuFlags;
 use progress::{ProgressMeter, figures};
 use stopping::Stopping;
 
@@ -79,7 +80,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value = "100")]
     log_period: NonZeroU64,
     #[command(flatten)]
-    gpu: gpu::GpuFlags,
+    gpu: GpuFlags,
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
@@ -130,6 +131,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let config = flags.rank_config();
     let stopping = Stopping::on_signals(output.is_json())?;
     exit::on_hung_disk(config.listener.connection.reconnect_timeout, output)?;
+    flags.gpu.exit_on_hang(output.is_json())?;
     let network = config.network()?;
     let metrics = config.listener.serve_metrics(flags.metrics.metrics_port, &network)?;
     let options = flags.trainer_options(&config)?;
@@ -299,6 +301,7 @@ impl Flags {
             looks_ahead: !self.no_lookahead,
             threads: self.trainer_count,
             gpus: self.gpu.gpus(self.trainer_count)?,
+            allows_other_gpus: self.gpu.allow_other_gpus,
         })
     }
 }

@@ -37,6 +37,8 @@ pub(crate) type GradientCallback<'a> = dyn FnMut(usize, &mut BufMut) -> Result<(
 #[derive(Clone, Copy)]
 pub(crate) struct BackendInputs<'a> {
     pub batch: &'a Batch,
+    /// For a back end on GPUs, a copy of the batch's numbers that a GPU can read in place.
+    pub pooled_numbers: &'a Buf,
     /// The values of each parameter. A sparse parameter has only the rows that the batch uses.
     pub weights: &'a [Buf],
     /// The batch's keys, for each of the graph's lookups.

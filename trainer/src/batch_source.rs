@@ -7,6 +7,8 @@ use std::num::NonZeroUsize;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::{mem, thread};
 
+use outrigger_pserver::{Buf, Pool};
+
 use crate::data::{Batch, Position, Sampler};
 use crate::error::{Error, Result};
 use crate::model::{BatchKeys, Lookup};
@@ -20,6 +22,8 @@ const MAX_GROUP_BATCHES: usize = 64;
 #[derive(Default)]
 pub(crate) struct PreparedBatch {
     pub batch: Batch,
+    /// On GPUs, a copy of the batch's numbers in pooled memory, which is pinned once and then reused.
+    pub pooled_numbers: Buf,
     /// The batch's keys, for each of the graph's lookups.
     pub keys: Vec<BatchKeys>,
     /// Where the next batch begins.
@@ -57,6 +61,8 @@ pub(crate) struct BatchSource<'a> {
     samplers: Vec<Sampler<'a>>,
     lookups: &'a [Lookup],
     batch_size: usize,
+    /// The pool of `pooled_numbers`, if the layers run on GPUs.
+    pool: Option<Pool>,
     /// Whether a thread builds the batches ahead. The batches are the same either way.
     pub builds_ahead: bool,
 }
@@ -68,11 +74,12 @@ impl<'a> BatchSource<'a> {
         lookups: &'a [Lookup],
         batch_size: usize,
         threads: NonZeroUsize,
+        pool: Option<Pool>,
     ) -> Self {
         // One core is left to a shard. A thread that took turns with the shard or the trainer would
         // stop them from spinning, which costs more than building ahead saves.
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        Self { samplers, lookups, batch_size, builds_ahead: cores - 1 > threads.get() }
+        Self { samplers, lookups, batch_size, pool, builds_ahead: cores - 1 > threads.get() }
     }
 
     /// Calls `consume` with the batches from the samplers' `positions` to the end of their pass. No
@@ -86,6 +93,12 @@ impl<'a> BatchSource<'a> {
         let mut prepare = |prepared: &mut PreparedBatch| {
             self.samplers[next].fill(&mut prepared.batch, self.batch_size, &mut positions[next])?;
             prepared.position_after = positions[next];
+            if let Some(pool) = &self.pool {
+                // The old buffer goes back first, so that the pool can lend it again.
+                prepared.pooled_numbers = Buf::default();
+                let copy = pool.copy(&prepared.batch.numbers);
+                prepared.pooled_numbers = copy.map_err(outrigger_pserver::Error::from)?;
+            }
             next = (next + 1) % positions.len();
             rows_in_round += prepared.batch.rows();
             prepared.ends_pass = next == 0 && mem::take(&mut rows_in_round) == 0;

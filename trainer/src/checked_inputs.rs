@@ -66,7 +66,7 @@ impl CheckedInputs {
         };
         let start_identity = pinned_start.as_ref().map(|pinned| pinned.identity.as_str());
         let mut settings = Settings::new(options, model, start_identity);
-        let is_folder_checked = settings.check_folder(folder)?;
+        let is_folder_checked = settings.check_folder(folder, options.allows_other_gpus)?;
         if let Some(job) = stored_job {
             settings.check_published(&job.settings)?;
         }

@@ -12,6 +12,7 @@ use crate::cuda;
 use crate::error::Result;
 use crate::model::Graph;
 use crate::options::Options;
+use crate::platform::Platform;
 
 /// A gradient of at least this many bytes is pushed as soon as it is complete, in a message of its
 /// own to each shard.
@@ -20,6 +21,7 @@ const MIN_EARLY_PUSH_BYTES: usize = 256 << 10;
 /// Pulls the weights that a batch needs, and runs the model on a back end.
 pub(crate) struct Engine<'a> {
     pub graph: &'a Graph,
+    pub platform: Platform,
     backend: Box<dyn Backend + 'a>,
 }
 
@@ -164,11 +166,14 @@ pub(crate) struct StepOutput {
 
 impl<'a> Engine<'a> {
     pub fn new(graph: &'a Graph, options: &Options) -> Result<Self> {
-        let backend: Box<dyn Backend> = match &options.gpus {
-            Some(gpus) => Box::new(cuda::Network::new(graph, gpus)?),
-            None => Box::new(cpu::Network::new(graph, options.threads)?),
+        let (platform, backend): (_, Box<dyn Backend>) = match &options.gpus {
+            Some(gpus) => {
+                let network = cuda::Network::new(graph, gpus)?;
+                (network.platform.clone(), Box::new(network))
+            }
+            None => (Platform::default(), Box::new(cpu::Network::new(graph, options.threads)?)),
         };
-        Ok(Self { graph, backend })
+        Ok(Self { graph, platform, backend })
     }
 
     /// Starts to pull the batches' weights for the present step or, with `is_ahead`, for the next.
@@ -221,6 +226,7 @@ impl<'a> Engine<'a> {
         let keys_of = |table: usize| batch.keys_of(graph, table);
         let inputs = BackendInputs {
             batch: &prepared.batch,
+            pooled_numbers: &prepared.pooled_numbers,
             weights: &weights,
             keys: &prepared.keys,
             mode: Mode::Training { seed, rank: client.rank(), step },
@@ -287,8 +293,14 @@ impl<'a> Engine<'a> {
                 weights[table] = values;
             }
         }
-        let PreparedBatch { batch, keys, .. } = &batch.prepared;
-        self.backend.outputs(BackendInputs { batch, weights, keys, mode: Mode::Testing })
+        let PreparedBatch { batch, pooled_numbers, keys, .. } = &batch.prepared;
+        self.backend.outputs(BackendInputs {
+            batch,
+            pooled_numbers,
+            weights,
+            keys,
+            mode: Mode::Testing,
+        })
     }
 }
 

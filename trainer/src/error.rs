@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use outrigger_pserver::Severity;
 
 use crate::option_names::{
-    BATCH_SIZE, CHECKPOINT_URL, NUM_WORKERS, OUTPUT, SAVE_DIR, TRAINER_COUNT, USE_GPU,
+    ALLOW_OTHER_GPUS, BATCH_SIZE, CHECKPOINT_URL, NUM_WORKERS, OUTPUT, SAVE_DIR, TRAINER_COUNT,
+    USE_GPU,
 };
 
 /// The result of anything in this crate.
@@ -147,6 +148,15 @@ pub enum Error {
         /// What is missing, and what to do about it.
         problem: String,
     },
+    /// The GPUs, their libraries or those libraries' variables are not the ones that this rank has used.
+    #[error(
+        "{}; restore that to get the same model, or give {ALLOW_OTHER_GPUS} to continue with other bits",
+        OneLine(change)
+    )]
+    OtherGpus {
+        /// What was used, and what this run has.
+        change: String,
+    },
     /// The model and a batch do not fit on a GPU.
     #[error(
         "CUDA has no memory on GPU {gpu} for {need}; see in nvidia-smi what else uses it, \
@@ -202,6 +212,7 @@ impl Error {
             Self::Input { .. }
             | Self::Unreadable { .. }
             | Self::OtherArithmetic { .. }
+            | Self::OtherGpus { .. }
             | Self::WrongWorkers { .. }
             | Self::OtherJob { .. }
             | Self::OtherStoredJob { .. } => Severity::Usage,

@@ -28,6 +28,7 @@ mod model;
 mod option_names;
 mod options;
 mod pinned_inputs;
+mod platform;
 mod predict;
 mod run;
 mod run_record;
@@ -37,9 +38,8 @@ mod trainer;
 mod weights;
 
 #[doc(hidden)]
-pub use self::{data::BadRecord, predict::RecordScorer, weights::ModelLocation};
-#[doc(hidden)]
 pub use self::{
+    cuda::{count_gpus, watch_gpus},
     data::{ClassCount, DataOptions, Decimal, Delimiter, Scaling},
     error::{Error, Location, Result},
     event::{Progress, Recovery, TrainingEvent},
@@ -54,3 +54,5 @@ pub use self::{
     trainer::{JobLocation, Prepared, Trainer, TrainingReport},
     weights::{Export, ExportFormat, Exported, MissingParameter},
 };
+#[doc(hidden)]
+pub use self::{data::BadRecord, predict::RecordScorer, weights::ModelLocation};

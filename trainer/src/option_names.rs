@@ -2,6 +2,7 @@
 
 use outrigger_pserver::Setting;
 
+pub(crate) const ALLOW_OTHER_GPUS: Setting = Setting("allow_other_gpus");
 pub(crate) const ALLOW_UNSEEN: Setting = Setting("allow_unseen");
 pub(crate) const AUC_BY: Setting = Setting("auc_by");
 pub(crate) const BATCH_SIZE: Setting = Setting("batch_size");
@@ -14,6 +15,7 @@ pub(crate) const DECIMAL: Setting = Setting("decimal");
 pub(crate) const DELIMITER: Setting = Setting("delimiter");
 pub(crate) const ENCODING: Setting = Setting("encoding");
 pub(crate) const GPU_ID: Setting = Setting("gpu_id");
+pub(crate) const GPU_TIMEOUT: Setting = Setting("gpu_timeout");
 pub(crate) const GROUP: Setting = Setting("group");
 pub(crate) const HEADER: Setting = Setting("header");
 pub(crate) const IGNORE: Setting = Setting("ignore");

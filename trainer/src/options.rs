@@ -63,6 +63,8 @@ pub struct Options {
     pub threads: NonZeroUsize,
     /// The GPUs that compute the layers, or `None` to compute on the CPU.
     pub gpus: Option<Gpus>,
+    /// Whether a job may continue on other GPUs or libraries than it has used, with other bits.
+    pub allows_other_gpus: bool,
 }
 
 /// A job's prefix in an object store.

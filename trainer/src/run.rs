@@ -1,10 +1,10 @@
 //! Takes a worker through a job: join, load, train, test and save after passes, record the result.
 
 use std::fs;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::Path;
 
-use outrigger_pserver::{Client, Resume};
+use outrigger_pserver::{Client, Pool, Resume};
 
 use crate::batch_source::BatchSource;
 use crate::best_pass::BestPass;
@@ -36,8 +36,11 @@ impl Trainer {
         client.allow_extra_checkpoints();
         let resume = client.join(&self.job)?;
         assert_eq!(client.ranks(), self.options.ranks());
-        if let Some(pinned) = RankState::decode(&resume.state)?.own_files
-            && let Some((train_set, files)) = self.reread_own_files(&pinned)?
+        let states = RankState::of_each_rank(&resume)?;
+        let platforms = states.iter().filter_map(|state| state.platform.clone());
+        engine.platform.bind(&self.folder, platforms, self.options.allows_other_gpus)?;
+        if let Some(pinned) = &states[0].own_files
+            && let Some((train_set, files)) = self.reread_own_files(pinned)?
         {
             (self.train_sets, self.inputs.train) = (vec![train_set], Some(files));
         }
@@ -84,11 +87,17 @@ impl Trainer {
         &'a self,
         sets: impl Iterator<Item = (&'a Dataset, Order)>,
     ) -> BatchSource<'a> {
+        let (threads, pool) = match self.options.gpus {
+            // One thread queues the work of all GPUs.
+            Some(_) => (NonZeroUsize::MIN, Some(Pool::new())),
+            None => (self.options.threads, None),
+        };
         BatchSource::new(
             sets.map(|(data, order)| data.sampler(&self.description.encoding, order)).collect(),
             &self.graph.lookups,
             self.settings.batch_size,
-            self.options.threads,
+            threads,
+            pool,
         )
     }
 }
@@ -103,6 +112,7 @@ fn would_recur(error: &Error) -> bool {
             | Error::BatchTooLarge { .. }
             | Error::ConvolutionTooLarge { .. }
             | Error::GpuMemory { .. }
+            | Error::NoCuda { .. }
     )
 }
 
@@ -140,9 +150,8 @@ impl JobRunner<'_> {
     /// Returns the final state of the worker's first rank.
     fn train(&mut self, resume: &Resume, recovery: Option<Recovery>) -> Result<RankState> {
         let Trainer { options, settings, model, train_sets, stop_request, .. } = self.trainer;
-        let states = [&resume.state].into_iter().chain(&resume.further_states);
-        let mut states =
-            states.map(|state| RankState::decode(state)).collect::<Result<Vec<_>>>()?;
+        let mut states = RankState::of_each_rank(resume)?;
+        states.iter_mut().for_each(|state| state.platform = Some(self.engine.platform.clone()));
         states[0].own_files = self.trainer.own_files().cloned();
         let load_plan = self.load_plan.take();
         // Only a checkpoint from before the first step of training has no state.

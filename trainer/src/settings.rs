@@ -128,9 +128,11 @@ impl Settings {
     }
 
     /// Refuses a folder that belongs to another job. Returns `false` if the folder has no settings.
-    pub fn check_folder(&self, folder: &Folder) -> Result<bool> {
+    pub fn check_folder(&self, folder: &Folder, allows_other_gpus: bool) -> Result<bool> {
         let Some(theirs) = Self::stored_in(folder)? else { return Ok(false) };
-        self.compare(&self.stored, &theirs, format!("the job in {}", folder.path().display()))?;
+        let mut ours = self.stored.clone();
+        ours.retain(|(key, _)| !(allows_other_gpus && key == keys::USE_GPU));
+        self.compare(&ours, &theirs, format!("the job in {}", folder.path().display()))?;
         Ok(true)
     }
 

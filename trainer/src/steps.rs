@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use outrigger_pserver::{Client, Stats, Step};
+use outrigger_pserver::{Client, Resume, Stats, Step};
 use serde::{Deserialize, Serialize};
 
 use crate::batch_source::BatchSource;
@@ -17,6 +17,7 @@ use crate::engine::{Engine, StepBatches};
 use crate::error::{Error, Result};
 use crate::event::{Progress, Recovery, TrainingEvent};
 use crate::json::to_json;
+use crate::platform::Platform;
 
 /// A rank's position in its data before a step. The shards store it in every checkpoint.
 #[derive(Default, Serialize, Deserialize)]
@@ -27,6 +28,9 @@ pub(crate) struct RankState {
     /// The files that this rank alone reads, so that they are checked even if its folder is lost.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_files: Option<Vec<PinnedFile>>,
+    /// What computes this rank's layers. Jobs of format 1 did not store it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<Platform>,
     /// Rank 0's best pass so far, if the job keeps that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub best: Option<BestPass>,
@@ -42,6 +46,12 @@ impl RankState {
             _ => serde_json::from_slice(bytes)
                 .map_err(|_| Error::Foreign { what: "trainer's state" }),
         }
+    }
+
+    /// Decodes the states of all of a worker's ranks.
+    pub fn of_each_rank(resume: &Resume) -> Result<Vec<Self>> {
+        let states = [&resume.state].into_iter().chain(&resume.further_states);
+        states.map(|state| Self::decode(state)).collect()
     }
 
     pub fn encode(&self) -> Vec<u8> {

@@ -216,14 +216,14 @@ impl<'a> Network<'a> {
 impl Backend for Network<'_> {
     fn outputs(
         &mut self,
-        BackendInputs { batch, weights, keys, mode }: BackendInputs<'_>,
+        BackendInputs { batch, weights, keys, mode, .. }: BackendInputs<'_>,
     ) -> Result<&[f32]> {
         self.forward(Inputs { batch, parameters: &as_slices(weights), keys, mode })
     }
 
     fn gradients(
         &mut self,
-        BackendInputs { batch, weights, keys, mode }: BackendInputs<'_>,
+        BackendInputs { batch, weights, keys, mode, .. }: BackendInputs<'_>,
         gradients: &mut [BufMut],
         _: &mut GradientCallback<'_>,
     ) -> Result<f64> {

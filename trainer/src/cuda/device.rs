@@ -43,6 +43,10 @@ impl Device {
         self.module.on(&self.compute)
     }
 
+    pub fn has_dnn(&self) -> bool {
+        self.dnn.is_some()
+    }
+
     pub fn dnn(&self) -> &Dnn {
         self.dnn.as_ref().expect("a graph with a convolution has cuDNN")
     }

@@ -8,10 +8,13 @@ mod device;
 mod layers;
 mod loss;
 mod network;
+mod peers;
+mod platform;
 mod replica;
 #[cfg(test)]
 mod tests;
 
+pub use self::api::watch_gpus;
 use self::api::{Context, require_nvrtc_and_cublas};
 pub(crate) use self::network::Network;
 use crate::error::{Error, Result};
@@ -19,6 +22,11 @@ use crate::error::{Error, Result};
 use crate::model::Graph;
 use crate::option_names::GPU_ID;
 use crate::options::Gpus;
+
+/// Returns the number of GPUs that this process sees.
+pub fn count_gpus() -> Result<u32> {
+    Context::count()
+}
 
 /// Checks for the GPUs and the libraries that every model needs, before time is spent on reading
 /// data.

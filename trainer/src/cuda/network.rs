@@ -11,14 +11,17 @@ use outrigger_pserver::BufMut;
 
 use super::api::{AsyncCopy, Buffer};
 use super::replica::Replica;
+use super::{peers, platform};
 use crate::backend::{Backend, BackendInputs, GradientCallback};
 use crate::error::Result;
 use crate::model::{Graph, Op};
 use crate::options::Gpus;
+use crate::platform::Platform;
 
 /// The CUDA back end: a replica of the model on each GPU.
 pub(crate) struct Network<'a> {
     graph: &'a Graph,
+    pub platform: Platform,
     /// For each node, the tables that no earlier node uses. Their gradients are complete after this
     /// node's backward pass.
     tables_completed_by: Vec<Vec<usize>>,
@@ -38,13 +41,15 @@ impl<'a> Network<'a> {
         let replicas = gpus.ids.iter().map(|&id| Replica::new(graph, id, gpus.uses_tf32));
         let replicas = replicas.collect::<Result<Vec<_>>>()?;
         let contexts: Vec<_> = replicas.iter().map(|replica| replica.device.context).collect();
-        let mut names = Vec::new();
-        for context in &contexts {
-            contexts.iter().try_for_each(|&peer| context.enable_peer_access(peer))?;
-            names.push(format!("GPU {} ({})", context.id, context.name()?));
+        let mut devices = Vec::from_iter(replicas.iter().map(|replica| &replica.device));
+        devices.sort_by_key(|device| device.context.id);
+        devices.dedup_by_key(|device| device.context.id);
+        for (index, device) in devices.iter().enumerate() {
+            devices[..index].iter().try_for_each(|earlier| peers::connect(earlier, device))?;
         }
-        let precision = if gpus.uses_tf32 { "TF32" } else { "f32" };
-        tracing::info!("the layers run on {}, with products in {precision}", names.join(", "));
+        let platform = platform::describe(&contexts, gpus.uses_tf32, devices[0].has_dnn())?;
+        let ids = Vec::from_iter(gpus.ids.iter().map(u32::to_string)).join(",");
+        tracing::info!("the layers run on GPU {ids}, with {platform}");
 
         let mut is_used = vec![false; graph.parameters.len()];
         let mut tables_completed_by = Vec::new();
@@ -60,6 +65,7 @@ impl<'a> Network<'a> {
         }
         Ok(Self {
             graph,
+            platform,
             tables_completed_by,
             gradient_downloads: graph
                 .parameters
@@ -89,11 +95,10 @@ impl<'a> Network<'a> {
         Ok(())
     }
 
-    /// Uploads the weights and the batch. The weights go first, so that they are copied while the
-    /// host stages the batch.
+    /// Uploads the batch and then the weights, since the first layer needs only a few of those.
     pub(super) fn load(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
-        self.for_each_active(|replica| replica.load_weights(inputs))?;
-        self.for_each_active(|replica| replica.load_batch(inputs))
+        self.for_each_active(|replica| replica.load_batch(inputs))?;
+        self.for_each_active(|replica| replica.load_weights(inputs))
     }
 
     pub(super) fn forward(&mut self, inputs: BackendInputs<'_>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use outrigger_pserver::Buf;
 
 use super::api::{AsyncCopy, Buffer};
-use super::device::{Device, Tensor, UploadBuffer};
+use super::device::{Device, Tensor};
 use super::layers::{self, Layer, LayerContext};
 use super::loss::LossLayer;
 use crate::backend::{BackendInputs, Mode};
@@ -20,7 +20,8 @@ pub(super) struct Replica<'a> {
     needs_gradient: Vec<bool>,
     /// The rows of the batch that this replica computes.
     pub share: Range<usize>,
-    numbers: UploadBuffer<f32>,
+    numbers: Buffer<f32>,
+    number_upload: AsyncCopy,
     pub nodes: Vec<Tensor>,
     pub parameters: Vec<Tensor>,
     weight_uploads: Vec<WeightUpload>,
@@ -59,7 +60,8 @@ impl<'a> Replica<'a> {
                 .collect::<Result<_>>()?,
             needs_gradient: graph.nodes_needing_gradient(),
             share: 0..0,
-            numbers: UploadBuffer::new(context)?,
+            numbers: Buffer::new(context),
+            number_upload: AsyncCopy::new(context)?,
             nodes: tensors(graph.nodes.len()),
             parameters: tensors(graph.parameters.len()),
             weight_uploads: graph.parameters.iter().map(upload).collect::<Result<_>>()?,
@@ -123,10 +125,11 @@ impl<'a> Replica<'a> {
     }
 
     pub fn load_batch(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
-        let (numbers, Range { start, end }) = (&inputs.batch.numbers, self.share.clone());
-        let width = numbers.len() / inputs.batch.rows();
-        self.numbers.set(&self.device, &numbers[start * width..end * width])?;
-        Ok(())
+        let (numbers, Range { start, end }) = (inputs.pooled_numbers, self.share.clone());
+        let row_bytes = numbers.len() / inputs.batch.rows();
+        let share = numbers.slice(start * row_bytes..end * row_bytes);
+        let target = self.numbers.resize(share.len() / size_of::<f32>())?;
+        self.number_upload.upload_pooled(&self.device.compute, &share, target)
     }
 
     pub fn forward(&mut self, inputs: BackendInputs<'_>, node: usize) -> Result<()> {
@@ -162,10 +165,11 @@ impl<'a> Replica<'a> {
         layer.backward(&ctx, ctx.nodes[node].gradient(&ctx.device.compute)?)
     }
 
-    /// Waits for all the replica's work, and gives the weights' buffers back to their pool.
+    /// Waits for all the replica's work, and gives the uploaded buffers back to their pools.
     pub fn finish(&mut self) -> Result<()> {
         self.device.compute.finish()?;
         self.device.transfer.finish()?;
+        self.number_upload.clear()?;
         self.weight_uploads.iter_mut().try_for_each(|upload| upload.copy.clear())
     }
 

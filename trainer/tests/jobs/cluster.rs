@@ -109,6 +109,7 @@ impl Job {
             looks_ahead: true,
             threads: 1.try_into().unwrap(),
             gpus: None,
+            allows_other_gpus: false,
         };
         Self { options, scratch }
     }

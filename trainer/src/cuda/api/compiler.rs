@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 
-use super::library::{self, CallError};
+use super::library::CallError;
 use crate::error::{Error, Result};
 
 /// What to compile to, for an architecture such as 90.
@@ -44,7 +44,6 @@ pub(super) fn image_for(architecture: i32, source: fn() -> String) -> Result<Arc
 
 /// Returns the architectures that NVRTC can compile for.
 pub fn architectures() -> Result<Vec<i32>> {
-    library::nvrtc::require()?;
     let mut count = 0;
     // SAFETY: the only pointer is to a local.
     unsafe { call!(nvrtc::nvrtcGetNumSupportedArchs(&mut count)) }

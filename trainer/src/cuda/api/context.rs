@@ -2,17 +2,13 @@
 
 use std::ffi::CStr;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult};
 
-use super::library::{self, CallError};
+use super::library::CallError;
+use super::watchdog::CURRENT_GPU;
 use crate::error::{Error, Result};
 use crate::option_names::{GPU_ID, TRAINER_COUNT};
-
-/// Set once a GPU has not answered. Freeing anything would wait for that GPU, so from then on
-/// everything is leaked.
-static IS_STUCK: AtomicBool = AtomicBool::new(false);
 
 /// A handle on one GPU's primary context. The context is retained for the life of the process,
 /// since pooled memory stays pinned through it.
@@ -30,16 +26,21 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Checks that the GPU `id` exists, without allocating memory on it.
-    pub fn find(id: u32) -> Result<CUdevice> {
-        library::driver::require()?;
-        let (mut count, mut device) = (0, 0);
+    /// Returns the number of GPUs that this process sees.
+    pub fn count() -> Result<u32> {
+        let mut count = 0;
         // SAFETY: the only pointer is to a local.
         unsafe {
             call!(driver::cuInit(0)).and_then(|()| call!(driver::cuDeviceGetCount(&mut count)))
         }
         .map_err(CallError::into_setup_error)?;
-        if i64::from(id) >= count.into() {
+        Ok(count.max(0) as u32)
+    }
+
+    /// Checks that the GPU `id` exists, without allocating memory on it.
+    pub fn find(id: u32) -> Result<CUdevice> {
+        let (count, mut device) = (Self::count()?, 0);
+        if id >= count {
             let problem = format!(
                 "there is no GPU {id} among the {count} that it sees, which count from 0; \
                  check {GPU_ID}, {TRAINER_COUNT} and CUDA_VISIBLE_DEVICES"
@@ -54,6 +55,7 @@ impl Context {
 
     pub fn open(id: u32) -> Result<Self> {
         let (device, mut raw) = (Self::find(id)?, ptr::null_mut());
+        CURRENT_GPU.set(Some(id));
         // SAFETY: the only pointer is to a local.
         unsafe { call!(driver::cuDevicePrimaryCtxRetain(&mut raw, device)) }
             .map_err(|call_error| call_error.into_gpu_error(id))?;
@@ -62,6 +64,7 @@ impl Context {
 
     /// Makes this context current on the calling thread, and then runs `calls`.
     pub(super) fn run<T>(self, calls: impl FnOnce() -> Result<T, CallError>) -> Result<T> {
+        CURRENT_GPU.set(Some(self.id));
         // SAFETY: the context is never released.
         let entered = unsafe { call!(driver::cuCtxSetCurrent(self.raw)) };
         entered.and_then(|()| calls()).map_err(|call_error| call_error.into_gpu_error(self.id))
@@ -70,24 +73,11 @@ impl Context {
     /// For `drop`: waits for all queued work, and then calls `free`. A failure only leaks the
     /// resource.
     pub(super) fn release(self, free: impl FnOnce() -> Result<(), CallError>) {
-        if IS_STUCK.load(Ordering::Relaxed) {
-            return;
-        }
         // SAFETY: the function takes no arguments.
         let wait = || unsafe { call!(driver::cuCtxSynchronize()) };
         if let Err(error) = self.run(|| wait().and_then(|()| free())) {
             tracing::debug!("not freed: {error}");
         }
-    }
-
-    /// Declares the GPU stuck, so that nothing waits for it again, and returns the error to report.
-    pub(super) fn declare_stuck(self, cause: String) -> Error {
-        IS_STUCK.store(true, Ordering::Relaxed);
-        Error::Gpu { gpu: self.id, cause }
-    }
-
-    pub(super) fn is_stuck() -> bool {
-        IS_STUCK.load(Ordering::Relaxed)
     }
 
     pub fn name(self) -> Result<String> {
@@ -101,35 +91,40 @@ impl Context {
 
     /// The compute capability: 90 for 9.0.
     pub fn architecture(self) -> Result<i32> {
-        let read = |attribute| {
-            let mut value = 0;
-            // SAFETY: the only pointer is to a local.
-            self.run(|| unsafe {
-                call!(driver::cuDeviceGetAttribute(&mut value, attribute, self.device))?;
-                Ok(value)
-            })
-        };
-        Ok(10 * read(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-            + read(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+        Ok(10 * self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
     }
 
-    /// Lets copies from `peer` bypass the host, where the hardware allows it. Copies work either
-    /// way.
-    pub fn enable_peer_access(self, peer: Self) -> Result<()> {
-        const IGNORED_STATUSES: [u32; 2] = [
+    pub fn multiprocessors(self) -> Result<i32> {
+        self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+    }
+
+    fn attribute(self, attribute: CUdevice_attribute) -> Result<i32> {
+        let mut value = 0;
+        // SAFETY: the only pointer is to a local.
+        self.run(|| unsafe {
+            call!(driver::cuDeviceGetAttribute(&mut value, attribute, self.device))
+        })?;
+        Ok(value)
+    }
+
+    /// Says whether copies from another GPU may bypass the host, where the hardware allows it.
+    pub fn set_peer_access(self, peer: Self, is_enabled: bool) -> Result<()> {
+        const IGNORED_STATUSES: [u32; 3] = [
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32,
+            CUresult::CUDA_ERROR_PEER_ACCESS_NOT_ENABLED as u32,
             CUresult::CUDA_ERROR_TOO_MANY_PEERS as u32,
         ];
         let mut can_access = 0;
         // SAFETY: the pointer is to a local, and the peer's context is never released.
         self.run(|| unsafe {
-            if self != peer {
-                call!(driver::cuDeviceCanAccessPeer(&mut can_access, self.device, peer.device))?;
-            }
-            if can_access == 0 {
-                return Ok(());
-            }
-            match call!(driver::cuCtxEnablePeerAccess(peer.raw, 0)) {
+            call!(driver::cuDeviceCanAccessPeer(&mut can_access, self.device, peer.device))?;
+            let outcome = match (can_access, is_enabled) {
+                (0, _) => Ok(()),
+                (_, true) => call!(driver::cuCtxEnablePeerAccess(peer.raw, 0)),
+                (_, false) => call!(driver::cuCtxDisablePeerAccess(peer.raw)),
+            };
+            match outcome {
                 Err(CallError { status: Some(status), .. })
                     if IGNORED_STATUSES.contains(&status) =>
                 {

@@ -19,23 +19,35 @@ use cudarc::cudnn::sys::{
     cudnnConvolutionDescriptor_t, cudnnFilterDescriptor_t, cudnnHandle_t, cudnnTensorDescriptor_t,
 };
 
-use super::library::CallError;
-use super::versions::require_cudnn;
+use super::library::{self, CallError};
 use super::{Buffer, Context, OutputSpan, Span, Stream};
 use crate::error::{Error, Result};
 use crate::model::{Conv, Image};
 use crate::option_names::{BATCH_SIZE, SAVE_DIR};
 
-/// If an algorithm needs a larger workspace, the implicit matrix product is used instead. The
-/// amount of free memory never decides, since it differs from run to run.
+/// If the preferred algorithm needs a larger workspace, it is passed over. The amount of free memory
+/// never decides, since it differs from run to run.
 const MAX_WORKSPACE: usize = 1 << 30;
+
+/// The algorithms that are tried in turn if cuDNN refuses the preferred one.
+const FALLBACKS: [ConvAlgorithm; 5] = [
+    ConvAlgorithm::ImplicitGemm,
+    ConvAlgorithm::PlainImplicitGemm,
+    ConvAlgorithm::Winograd,
+    ConvAlgorithm::TiledFft,
+    ConvAlgorithm::Fft,
+];
 
 /// The deterministic families of cuDNN's convolution algorithms.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ConvAlgorithm {
     /// An implicit matrix product, which takes all but extreme shapes.
     ImplicitGemm,
+    /// The same without a table of indices. Its backward passes add with atomics, so those of
+    /// `ImplicitGemm` stand in for them.
+    PlainImplicitGemm,
     Fft,
+    TiledFft,
     Winograd,
 }
 
@@ -60,6 +72,8 @@ pub struct Dnn {
 
 /// cuDNN's descriptors for one convolution layer at one batch size.
 pub struct Convolution {
+    /// The name of the layer's filters, and its batch size, for messages.
+    description: String,
     input: cudnnTensorDescriptor_t,
     output: cudnnTensorDescriptor_t,
     filters: cudnnFilterDescriptor_t,
@@ -76,14 +90,17 @@ impl ConvAlgorithm {
     fn forward(self) -> cudnnConvolutionFwdAlgo_t {
         match self {
             Self::ImplicitGemm => CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
+            Self::PlainImplicitGemm => CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM,
             Self::Fft => CUDNN_CONVOLUTION_FWD_ALGO_FFT,
+            Self::TiledFft => CUDNN_CONVOLUTION_FWD_ALGO_FFT_TILING,
             Self::Winograd => CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED,
         }
     }
 
     fn backward_data(self) -> cudnnConvolutionBwdDataAlgo_t {
         match self {
-            Self::ImplicitGemm => CUDNN_CONVOLUTION_BWD_DATA_ALGO_1,
+            Self::ImplicitGemm | Self::PlainImplicitGemm => CUDNN_CONVOLUTION_BWD_DATA_ALGO_1,
+            Self::TiledFft => CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT_TILING,
             Self::Fft => CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT,
             Self::Winograd => CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED,
         }
@@ -91,7 +108,8 @@ impl ConvAlgorithm {
 
     fn backward_filter(self) -> cudnnConvolutionBwdFilterAlgo_t {
         match self {
-            Self::ImplicitGemm => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1,
+            Self::ImplicitGemm | Self::PlainImplicitGemm => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1,
+            Self::TiledFft => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT_TILING,
             Self::Fft => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT,
             Self::Winograd => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED,
         }
@@ -101,7 +119,7 @@ impl ConvAlgorithm {
 impl Dnn {
     /// Creates a handle that queues all its work on `stream`.
     pub fn new(stream: &Rc<Stream>, uses_tf32: bool) -> Result<Self> {
-        require_cudnn()?;
+        library::cudnn().require()?;
         let (context, mut raw) = (stream.context, ptr::null_mut());
         // SAFETY: the only pointer is to a local.
         context.run(|| unsafe { call!(cudnn::cudnnCreate(&mut raw)) })?;
@@ -112,9 +130,10 @@ impl Dnn {
         Ok(dnn)
     }
 
-    /// Makes the descriptors for `conv` on a batch of `rows` images.
+    /// Makes the descriptors for `conv`, whose filters have this `name`, on a batch of `rows` images.
     pub fn describe(
         &self,
+        name: &str,
         conv: &Conv,
         rows: usize,
         preferred: ConvAlgorithm,
@@ -125,6 +144,7 @@ impl Dnn {
             (to_i32(conv.stride), if self.uses_tf32 { CUDNN_DEFAULT_MATH } else { CUDNN_FMA_MATH });
         let filters = conv.to.channels * conv.from.channels * conv.size * conv.size;
         let mut layer = Convolution {
+            description: format!("{name:?} on {rows} pictures"),
             input: ptr::null_mut(),
             output: ptr::null_mut(),
             filters: ptr::null_mut(),
@@ -311,52 +331,61 @@ impl Dnn {
         convolution: &mut Convolution,
         direction: Direction,
         workspace_size: impl Fn(ConvAlgorithm, &mut usize) -> Result<(), CallError>,
-        convolve: impl FnOnce(ConvAlgorithm, *mut c_void, usize) -> Result<(), CallError>,
+        convolve: impl Fn(ConvAlgorithm, *mut c_void, usize) -> Result<(), CallError>,
     ) -> Result<()> {
-        let (algorithm, bytes) = match convolution.plans[direction as usize] {
-            Some(plan) => plan,
-            None => {
-                let plan = self.run_calls(|| plan(convolution.preferred, workspace_size))?;
-                convolution.plans[direction as usize] = Some(plan);
-                plan
-            }
+        let launch = |algorithm, bytes: usize| {
+            let mut workspace = self.workspace.borrow_mut();
+            let workspace = workspace.resize(bytes.div_ceil(size_of::<u64>()))?;
+            self.try_call(|| convolve(algorithm, workspace.pointer(), bytes))
         };
-        let mut workspace = self.workspace.borrow_mut();
-        let workspace = workspace.resize(bytes.div_ceil(size_of::<u64>()))?;
-        self.run_calls(|| convolve(algorithm, workspace.pointer(), bytes))
-    }
-
-    /// Runs `calls`. A shape that cuDNN refuses is reported as a usage error, not as a failure of
-    /// the GPU, since a restart would meet it again.
-    fn run_calls<T>(&self, calls: impl FnOnce() -> Result<T, CallError>) -> Result<T> {
-        let outcome = self.context.run(|| Ok(calls()))?;
-        outcome.map_err(|call_error| {
-            if !call_error.is_unsupported_case() {
-                return call_error.into_gpu_error(self.context.id);
-            }
-            let problem = format!(
-                "cuDNN refuses the shape of one of the convolutions; use smaller pictures or \
-                 a lower {BATCH_SIZE}, with a new {SAVE_DIR}"
-            );
-            Error::NoCuda { problem }
-        })
-    }
-}
-
-/// Chooses the algorithm, and returns it with the bytes of its workspace.
-fn plan(
-    preferred: ConvAlgorithm,
-    workspace_size: impl Fn(ConvAlgorithm, &mut usize) -> Result<(), CallError>,
-) -> Result<(ConvAlgorithm, usize), CallError> {
-    let mut bytes = 0;
-    match workspace_size(preferred, &mut bytes) {
-        Ok(()) if bytes <= MAX_WORKSPACE => Ok((preferred, bytes)),
-        // These are cuDNN's ways to say "not supported".
-        Ok(()) | Err(CallError { status: Some(3000..4000), .. }) => {
-            workspace_size(ConvAlgorithm::ImplicitGemm, &mut bytes)
-                .map(|()| (ConvAlgorithm::ImplicitGemm, bytes))
+        let plan = &mut convolution.plans[direction as usize];
+        if let Some((algorithm, bytes)) = *plan {
+            return launch(algorithm, bytes)?.map_err(|it| it.into_gpu_error(self.context.id));
         }
-        Err(call_error) => Err(call_error),
+        let mut first_refusal = None;
+        let fallbacks = FALLBACKS.map(|algorithm| (algorithm, usize::MAX));
+        for (algorithm, limit) in
+            [(convolution.preferred, MAX_WORKSPACE)].into_iter().chain(fallbacks)
+        {
+            let mut bytes = 0;
+            // cuDNN may name a workspace for a shape that it refuses only when asked to run it.
+            let outcome = match self.try_call(|| workspace_size(algorithm, &mut bytes))? {
+                Ok(()) if bytes > limit => continue,
+                Ok(()) => launch(algorithm, bytes)?,
+                refused => refused,
+            };
+            match outcome {
+                Ok(()) => {
+                    *plan = Some((algorithm, bytes));
+                    return Ok(());
+                }
+                Err(refusal) => first_refusal.get_or_insert(refusal.text),
+            };
+        }
+        let pass = match direction {
+            Direction::Forward => "the forward pass",
+            Direction::InputGradient => "the input's gradient",
+            Direction::FilterGradient => "the filters' gradient",
+        };
+        let problem = format!(
+            "cuDNN has no deterministic algorithm for {pass} of {}: {}; use smaller pictures or \
+             a lower {BATCH_SIZE}, with a new {SAVE_DIR}",
+            convolution.description,
+            first_refusal.expect("a fallback has no limit"),
+        );
+        Err(Error::NoCuda { problem })
+    }
+
+    /// Runs `call`. The inner error is cuDNN's refusal of the shape, and the outer one any other
+    /// failure.
+    fn try_call(
+        &self,
+        call: impl FnOnce() -> Result<(), CallError>,
+    ) -> Result<Result<(), CallError>> {
+        self.context.run(|| match call() {
+            Err(call_error) if !call_error.is_refusal() => Err(call_error),
+            outcome => Ok(outcome),
+        })
     }
 }
 

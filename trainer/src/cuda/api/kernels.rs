@@ -168,6 +168,7 @@ kernels! {
     softmax_back(gradient: [float], normalizers: [const double], logits: [const float], labels: [const Label], classes: usize);
 
     sparse_product(target: OutputSpan, starts: [const unsigned], entries: [const Entry], source: [const float], width: usize);
+    sum_of_runs(target: OutputSpan, starts: [const unsigned], input: [const float], width: usize);
     max_of_runs(output: [float], starts: [const unsigned], input: [const float], width: usize);
     max_of_runs_back(target: OutputSpan, gradient: [const float], output: [const float], starts: [const unsigned], input: [const float], width: usize);
 

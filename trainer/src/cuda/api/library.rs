@@ -1,22 +1,167 @@
-//! Finds NVIDIA's libraries, and turns their failures into errors. cudarc would panic on a missing
-//! library.
+//! Calls the functions of NVIDIA's libraries, and turns their failures into errors.
+//!
+//! cudarc supplies only the types and the signatures. Its own loader takes the first file of any
+//! version, and its enums cannot hold a status that a later library adds.
 
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 use std::sync::OnceLock;
+use std::{mem, ptr};
 
+use super::loader;
 use crate::error::{Error, Result};
-use crate::option_names::USE_GPU;
 
-/// One of NVIDIA's libraries: its name in messages, and what its status codes mean.
+/// One of NVIDIA's libraries: how it is loaded, and what its status codes mean.
 pub struct Library {
-    name: &'static str,
-    /// Says what the user can do if the library is missing or does not work.
-    remedy: fn() -> String,
-    /// The status code for a lack of memory.
+    /// The name in messages.
+    pub name: &'static str,
+    /// Opens the library, or says what is missing and what to do about it.
+    open: fn() -> Result<libloading::Library, String>,
+    opened: OnceLock<Result<libloading::Library, String>>,
+    /// Returns the library's own text for a status, or null.
+    describe: fn(&libloading::Library, u32) -> Option<*const c_char>,
+    /// The status for a lack of memory.
     out_of_memory: u32,
-    /// The status codes for an installation that is incomplete, or does not suit the GPU.
+    /// The statuses for an installation that is incomplete, or does not suit the GPU.
     bad_installation: &'static [u32],
+    /// The other statuses that a call would get again after a restart, because the library does
+    /// not accept its arguments.
+    refusals: &'static [Range<u32>],
 }
+
+pub fn driver() -> &'static Library {
+    static DRIVER: Library = Library {
+        name: "the NVIDIA driver",
+        open: loader::open_driver,
+        opened: OnceLock::new(),
+        describe: |library, status| {
+            type Describe = unsafe extern "C" fn(u32, *mut *const c_char) -> u32;
+            let mut text = ptr::null();
+            // SAFETY: this is the function's signature, and it takes any status.
+            unsafe { library.get::<Describe>(b"cuGetErrorString").ok()?(status, &mut text) };
+            Some(text)
+        },
+        out_of_memory: 2,
+        // The driver cannot load the kernels, as machine code or as PTX.
+        bad_installation: &[200, 209, 218, 221, 222, 223],
+        refusals: &[],
+    };
+    &DRIVER
+}
+
+pub fn nvrtc() -> &'static Library {
+    static NVRTC: Library = Library {
+        name: "NVRTC",
+        open: loader::open_nvrtc,
+        opened: OnceLock::new(),
+        describe: |library, status| describe_with(library, "nvrtcGetErrorString", status),
+        out_of_memory: 1,
+        bad_installation: &[],
+        refusals: &[],
+    };
+    &NVRTC
+}
+
+pub fn cublas() -> &'static Library {
+    static CUBLAS: Library = Library {
+        name: "cuBLAS",
+        open: loader::open_cublas,
+        opened: OnceLock::new(),
+        describe: |library, status| describe_with(library, "cublasGetStatusString", status),
+        out_of_memory: 3,
+        bad_installation: &[8],
+        // An invalid value, and an unsupported case.
+        refusals: &[7..8, 15..16],
+    };
+    &CUBLAS
+}
+
+pub fn cudnn() -> &'static Library {
+    static CUDNN: Library = Library {
+        name: "cuDNN",
+        open: loader::open_cudnn,
+        opened: OnceLock::new(),
+        describe: |library, status| describe_with(library, "cudnnGetErrorString", status),
+        out_of_memory: 4004,
+        // A part of cuDNN, the driver or the GPU is missing or of another version.
+        bad_installation: &[1002, 1008, 3005, 3006, 3007, 3008, 3009],
+        // Bad parameters, and unsupported cases.
+        refusals: &[2000..3000, 3000..4000],
+    };
+    &CUDNN
+}
+
+fn describe_with(
+    library: &libloading::Library,
+    function: &str,
+    status: u32,
+) -> Option<*const c_char> {
+    type Describe = unsafe extern "C" fn(u32) -> *const c_char;
+    // SAFETY: this is the signature of the functions named above, and they take any status.
+    Some(unsafe { library.get::<Describe>(function.as_bytes()).ok()?(status) })
+}
+
+impl Library {
+    /// Loads the library, unless it is loaded already. It is never unloaded.
+    pub fn require(&self) -> Result<()> {
+        self.loaded().map(drop).map_err(|problem| Error::NoCuda { problem: problem.clone() })
+    }
+
+    fn loaded(&self) -> Result<&libloading::Library, &String> {
+        self.opened.get_or_init(self.open).as_ref()
+    }
+
+    pub fn find(&self, function: &str) -> Option<FunctionAddress> {
+        // SAFETY: the function is only looked up here. `Signature` gives it its real type.
+        Some(*unsafe { self.loaded().ok()?.get(function.as_bytes()) }.ok()?)
+    }
+
+    /// Turns the status that `function` returned into a result.
+    pub fn check(&'static self, function: &'static str, status: u32) -> Result<(), CallError> {
+        if status == 0 {
+            return Ok(());
+        }
+        let text = self.loaded().ok().and_then(|library| (self.describe)(library, status));
+        let text = match text.filter(|text| !text.is_null()) {
+            // SAFETY: the libraries describe a status with a static C string.
+            Some(text) => unsafe { CStr::from_ptr(text) }.to_string_lossy(),
+            None => "error".into(),
+        };
+        let text = format!("{text} ({status})");
+        Err(CallError { library: self, function, status: Some(status), text })
+    }
+}
+
+/// A function of a library, whose signature is not yet known.
+pub type FunctionAddress = unsafe extern "C" fn();
+
+/// The type of one of cudarc's declarations.
+pub trait Signature {
+    /// The same function in a library, with its status as a plain number.
+    type Foreign;
+
+    /// # Safety
+    /// `address` is the function that this signature declares.
+    unsafe fn at(self, address: FunctionAddress) -> Self::Foreign;
+}
+
+/// Implements [`Signature`] for this number of arguments, and for every smaller number.
+macro_rules! signatures {
+    ($($first:ident $($rest:ident)*)?) => {
+        impl<$($first, $($rest,)*)? Status> Signature for unsafe fn($($first, $($rest),*)?) -> Status {
+            type Foreign = unsafe extern "C" fn($($first, $($rest),*)?) -> u32;
+
+            unsafe fn at(self, address: FunctionAddress) -> Self::Foreign {
+                const { assert!(size_of::<Status>() == size_of::<u32>()) };
+                // SAFETY: the caller promises the arguments, and a status is a C enum.
+                unsafe { mem::transmute::<FunctionAddress, Self::Foreign>(address) }
+            }
+        }
+        $(signatures!($($rest)*);)?
+    };
+}
+
+signatures!(A B C D E F G H I J K L M N);
 
 /// A failed call into one of NVIDIA's libraries.
 pub struct CallError {
@@ -24,7 +169,8 @@ pub struct CallError {
     function: &'static str,
     /// `None` if the library has no such function.
     pub status: Option<u32>,
-    text: String,
+    /// The library's words for the status, and its number.
+    pub text: String,
 }
 
 impl CallError {
@@ -34,133 +180,41 @@ impl CallError {
 
     /// Converts the failure of a call that never fails in a working installation.
     pub fn into_setup_error(self) -> Error {
-        let Self { library: Library { name, remedy, .. }, function, text, .. } = self;
-        Error::NoCuda { problem: format!("{name} cannot do {function}: {text}; {}", remedy()) }
+        let Self { library, function, text, .. } = self;
+        library.require().err().unwrap_or_else(|| {
+            let name = library.name;
+            let problem = format!(
+                "{name} cannot do {function}: {text}; see that nvidia-smi works here, \
+                 and that {name} is complete and supports the GPU"
+            );
+            Error::NoCuda { problem }
+        })
     }
 
-    /// Whether cuDNN is installed correctly but does not support the requested shape.
-    pub fn is_unsupported_case(&self) -> bool {
-        let Some(status @ 3000..4000) = self.status else { return false };
-        !self.library.bad_installation.contains(&status)
+    /// Whether the library is installed correctly, but does not accept the call's arguments.
+    pub fn is_refusal(&self) -> bool {
+        let Library { refusals, bad_installation, .. } = self.library;
+        self.status.is_some_and(|status| {
+            refusals.iter().any(|range| range.contains(&status))
+                && !bad_installation.contains(&status)
+        })
     }
 
     /// Converts the failure of a call that was made for the GPU `gpu`.
     pub fn into_gpu_error(self, gpu: u32) -> Error {
         match self.status {
-            None => self.into_setup_error(),
-            Some(status) if self.library.bad_installation.contains(&status) => {
-                self.into_setup_error()
-            }
             Some(status) if status == self.library.out_of_memory => {
                 Error::GpuMemory { gpu, need: self.function.to_owned() }
             }
-            Some(_) => Error::Gpu { gpu, cause: format!("{}: {}", self.function, self.text) },
+            Some(status)
+                if !self.is_refusal() && !self.library.bad_installation.contains(&status) =>
+            {
+                Error::Gpu { gpu, cause: format!("{}: {}", self.function, self.text) }
+            }
+            _ => self.into_setup_error(),
         }
     }
 }
-
-/// Declares the module that loads one library, looks up its functions and describes its statuses.
-macro_rules! library {
-    ($module:ident, $library:expr, $describer:ident, |$status:ident: $type:ident| $describe:expr) => {
-        pub mod $module {
-            use cudarc::$module::sys;
-
-            use super::*;
-
-            pub static LIBRARY: Library = $library;
-
-            fn is_present() -> bool {
-                static IS_PRESENT: OnceLock<bool> = OnceLock::new();
-                // SAFETY: loading runs the initializers of NVIDIA's library, as linking it would.
-                *IS_PRESENT.get_or_init(|| unsafe { sys::is_culib_present() })
-            }
-
-            pub fn require() -> Result<()> {
-                if is_present() {
-                    return Ok(());
-                }
-                let Library { name, remedy, .. } = LIBRARY;
-                Err(Error::NoCuda { problem: format!("{name} cannot be loaded; {}", remedy()) })
-            }
-
-            pub fn has_function(function: &str) -> bool {
-                // SAFETY: the library loads, and the symbol is only looked up.
-                is_present() && unsafe { sys::culib().get::<*const ()>(function).is_ok() }
-            }
-
-            pub fn call_error(function: &'static str, $status: sys::$type) -> CallError {
-                let text = has_function(stringify!($describer)).then(|| {
-                    // SAFETY: the function is there, takes any status, and gives null or a static string.
-                    unsafe { to_owned_string($describe) }
-                });
-                let code = $status as u32;
-                let text = format!("{} ({code})", text.flatten().as_deref().unwrap_or("error"));
-                CallError { library: &LIBRARY, function, status: Some(code), text }
-            }
-        }
-    };
-}
-
-/// # Safety
-/// `text` is null, or a C string.
-unsafe fn to_owned_string(text: *const c_char) -> Option<String> {
-    // SAFETY: the caller promises that a pointer that is not null is a C string.
-    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
-}
-
-library!(
-    driver,
-    Library {
-        name: "the NVIDIA driver (libcuda.so)",
-        remedy: || format!(
-            "see that nvidia-smi works here and shows CUDA 12 or later, or give {USE_GPU}=0"
-        ),
-        out_of_memory: 2,
-        // The driver cannot load the kernels, as machine code or as PTX.
-        bad_installation: &[200, 209, 218, 221, 222, 223],
-    },
-    cuGetErrorString,
-    |status: CUresult| {
-        let mut text = std::ptr::null();
-        sys::cuGetErrorString(status, &mut text);
-        text
-    }
-);
-library!(
-    nvrtc,
-    Library {
-        name: "NVRTC (libnvrtc.so)",
-        remedy: || "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH".into(),
-        out_of_memory: 1,
-        bad_installation: &[],
-    },
-    nvrtcGetErrorString,
-    |status: nvrtcResult| sys::nvrtcGetErrorString(status)
-);
-library!(
-    cublas,
-    Library {
-        name: "cuBLAS (libcublas.so)",
-        remedy: || "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH".into(),
-        out_of_memory: 3,
-        bad_installation: &[8],
-    },
-    cublasGetStatusString,
-    |status: cublasStatus_t| sys::cublasGetStatusString(status)
-);
-library!(
-    cudnn,
-    Library {
-        name: "cuDNN (libcudnn.so)",
-        remedy: || "convolutions need cuDNN 9, so install it and put its folder in LD_LIBRARY_PATH"
-            .into(),
-        out_of_memory: 4004,
-        // A part of cuDNN, the driver or the GPU is missing or of another version.
-        bad_installation: &[1002, 1008, 3005, 3006, 3007, 3008, 3009],
-    },
-    cudnnGetErrorString,
-    |status: cudnnStatus_t| sys::cudnnGetErrorString(status)
-);
 
 #[cfg(test)]
 mod tests {
@@ -175,15 +229,17 @@ mod tests {
         use cudarc::driver::sys::cudaError_enum::*;
 
         for (library, status, severity) in [
-            (&driver::LIBRARY, CUDA_ERROR_NO_BINARY_FOR_GPU as u32, Usage),
-            (&driver::LIBRARY, CUDA_ERROR_UNSUPPORTED_PTX_VERSION as u32, Usage),
-            (&driver::LIBRARY, CUDA_ERROR_OUT_OF_MEMORY as u32, Usage),
-            (&driver::LIBRARY, CUDA_ERROR_LAUNCH_FAILED as u32, Transient),
-            (&cublas::LIBRARY, CUBLAS_STATUS_ARCH_MISMATCH as u32, Usage),
-            (&cublas::LIBRARY, CUBLAS_STATUS_EXECUTION_FAILED as u32, Transient),
-            (&cudnn::LIBRARY, CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED as u32, Usage),
-            (&cudnn::LIBRARY, CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH as u32, Usage),
-            (&cudnn::LIBRARY, CUDNN_STATUS_EXECUTION_FAILED as u32, Transient),
+            (driver(), CUDA_ERROR_NO_BINARY_FOR_GPU as u32, Usage),
+            (driver(), CUDA_ERROR_UNSUPPORTED_PTX_VERSION as u32, Usage),
+            (driver(), CUDA_ERROR_OUT_OF_MEMORY as u32, Usage),
+            (driver(), CUDA_ERROR_LAUNCH_FAILED as u32, Transient),
+            (cublas(), CUBLAS_STATUS_ARCH_MISMATCH as u32, Usage),
+            (cublas(), CUBLAS_STATUS_NOT_SUPPORTED as u32, Usage),
+            (cublas(), CUBLAS_STATUS_EXECUTION_FAILED as u32, Transient),
+            (cudnn(), CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED as u32, Usage),
+            (cudnn(), CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH as u32, Usage),
+            (cudnn(), CUDNN_STATUS_BAD_PARAM as u32, Usage),
+            (cudnn(), CUDNN_STATUS_EXECUTION_FAILED as u32, Transient),
         ] {
             let call_error =
                 CallError { library, function: "", status: Some(status), text: String::new() };

@@ -94,6 +94,11 @@ impl Pinning {
     }
 }
 
+#[cfg(test)]
+pub fn is_pinned(buffer: &outrigger_pserver::Buf) -> bool {
+    buffer.attachment(Pinning::is_pinned, |_| Err(())).is_ok()
+}
+
 impl Drop for Registration {
     fn drop(&mut self) {
         let start = ptr::with_exposed_provenance_mut(self.start);

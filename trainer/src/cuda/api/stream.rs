@@ -1,19 +1,11 @@
 //! CUDA streams, which are queues of work on a GPU, and the events in them that can be waited for.
 
 use std::ptr;
-use std::time::{Duration, Instant};
 
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
 
-use super::library::CallError;
 use super::{Context, Span};
 use crate::error::Result;
-
-/// No step takes this long on a GPU that works.
-const TIMEOUT: Duration = Duration::from_secs(600);
-/// For this long, a wait yields instead of sleeping, since a sleep would outlast most waits.
-const BUSY_WAIT: Duration = Duration::from_millis(20);
-const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 /// A CUDA stream: a queue of work that one GPU runs in order.
 pub struct Stream {
@@ -120,27 +112,9 @@ impl Event {
         self.context.run(|| unsafe { call!(driver::cuEventRecord(self.raw, stream.raw)) })
     }
 
-    /// Waits for the event by polling, since CUDA's own wait has no deadline.
     pub fn wait(&self) -> Result<()> {
-        const NOT_READY: u32 = CUresult::CUDA_ERROR_NOT_READY as u32;
         // SAFETY: the event is alive.
-        let is_done = || match unsafe { call!(driver::cuEventQuery(self.raw)) } {
-            Err(CallError { status: Some(NOT_READY), .. }) => Ok(false),
-            outcome => outcome.map(|()| true),
-        };
-        let start = Instant::now();
-        while !self.context.run(is_done)? {
-            let waited = start.elapsed();
-            if waited > TIMEOUT || Context::is_stuck() {
-                return Err(self.context.declare_stuck(format!("no answer for {TIMEOUT:?}")));
-            }
-            if waited > BUSY_WAIT {
-                std::thread::sleep(POLL_INTERVAL);
-            } else {
-                std::thread::yield_now();
-            }
-        }
-        Ok(())
+        self.context.run(|| unsafe { call!(driver::cuEventSynchronize(self.raw)) })
     }
 }
 

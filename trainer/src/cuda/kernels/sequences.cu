@@ -13,6 +13,16 @@ KERNEL sparse_product(unsigned threads, OutputSpan target, const unsigned* start
     target.put(i, sum);
 }
 
+// Adds up each run of vectors.
+KERNEL sum_of_runs(unsigned threads, OutputSpan target, const unsigned* starts, const float* input,
+                   unsigned width) {
+    THREAD(i);
+    const unsigned run = i / width, column = i % width, end = starts[run + 1];
+    float sum = 0.0f;
+    for (unsigned vector = starts[run]; vector < end; ++vector) sum += input[vector * width + column];
+    target.put(i, sum);
+}
+
 // Takes the elementwise maximum of each run of vectors. An empty run gives zeros.
 KERNEL max_of_runs(unsigned threads, float* output, const unsigned* starts, const float* input,
                    unsigned width) {

@@ -39,7 +39,13 @@ impl ConvLayer {
         Ok(match self.descriptors.entry(ctx.rows()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(ctx.device.dnn().describe(&self.conv, ctx.rows(), self.algorithm)?)
+                let name = &ctx.graph.parameters[self.conv.weight].table.name;
+                entry.insert(ctx.device.dnn().describe(
+                    name,
+                    &self.conv,
+                    ctx.rows(),
+                    self.algorithm,
+                )?)
             }
         })
     }

@@ -1,11 +1,15 @@
 //! Layers that are a sparse matrix, which the batch's keys decide, times a dense one.
 //!
 //! The usual backward pass scatters with atomics, whose order varies. Here the host transposes the
-//! sparse matrix, and the same kernel gathers: each row's terms in the order of the batch.
+//! sparse matrix, and the same kernel gathers: each row's terms in the order of the batch. A hot
+//! key makes a long row, which is cut into chunks so that many threads share it.
 
 use super::{Device, Layer, LayerContext, Span, Tensor, UploadBuffer};
-use crate::cuda::api::{Context, Entry, OutputSpan};
+use crate::cuda::api::{Buffer, Context, Entry, OutputSpan};
 use crate::error::Result;
+
+/// A row with more entries is cut into chunks of at least this length.
+const MIN_CHUNK_LEN: u32 = 64;
 
 /// Describes a layer whose output is a sparse matrix times a dense one, such as an embedding
 /// lookup.
@@ -66,9 +70,37 @@ impl SparseMatrix {
     }
 }
 
+/// The rows of a sparse matrix, cut into chunks that are summed apart.
+#[derive(Default)]
+struct Chunks {
+    /// Where each chunk's entries start, and where the last one's end.
+    starts: Vec<u32>,
+    /// Each row's first chunk, and the number of chunks.
+    first_of_row: Vec<u32>,
+}
+
+impl Chunks {
+    /// Cuts the rows with these `starts`. A row's chunks depend on its length alone, and are about
+    /// as many as they are long, which keeps both rounds of sums short.
+    fn cut(&mut self, starts: &[u32]) {
+        self.starts.clear();
+        self.first_of_row.clear();
+        for row in starts.windows(2) {
+            self.first_of_row.push(self.starts.len() as u32);
+            let chunk_len = (row[1] - row[0]).isqrt().max(MIN_CHUNK_LEN);
+            self.starts.extend((row[0]..row[1]).step_by(chunk_len as usize));
+        }
+        self.first_of_row.push(self.starts.len() as u32);
+        self.starts.extend(starts.last());
+    }
+}
+
 /// A sparse matrix on the host, with its copy on a GPU.
 struct DeviceSparseMatrix {
     host: SparseMatrix,
+    chunks: Chunks,
+    first_chunks: UploadBuffer<u32>,
+    chunk_sums: Buffer<f32>,
     starts: UploadBuffer<u32>,
     entries: UploadBuffer<Entry>,
 }
@@ -77,6 +109,9 @@ impl DeviceSparseMatrix {
     fn new(context: Context) -> Result<Self> {
         Ok(Self {
             host: SparseMatrix::default(),
+            chunks: Chunks::default(),
+            first_chunks: UploadBuffer::new(context)?,
+            chunk_sums: Buffer::new(context),
             starts: UploadBuffer::new(context)?,
             entries: UploadBuffer::new(context)?,
         })
@@ -90,9 +125,24 @@ impl DeviceSparseMatrix {
         width: usize,
     ) -> Result<()> {
         assert_eq!(target.span.len(), (self.host.starts.len() - 1) * width);
-        let starts = self.starts.set(device, &self.host.starts)?;
-        let entries = self.entries.set(device, &self.host.entries)?;
-        device.kernels().sparse_product(target.span.len(), target, starts, entries, source, width)
+        let (kernels, entries) = (device.kernels(), self.entries.set(device, &self.host.entries)?);
+        if self.host.starts.windows(2).all(|row| row[1] - row[0] <= MIN_CHUNK_LEN) {
+            let starts = self.starts.set(device, &self.host.starts)?;
+            return kernels.sparse_product(
+                target.span.len(),
+                target,
+                starts,
+                entries,
+                source,
+                width,
+            );
+        }
+        self.chunks.cut(&self.host.starts);
+        let starts = self.starts.set(device, &self.chunks.starts)?;
+        let sums = self.chunk_sums.resize((starts.len() - 1).saturating_mul(width))?;
+        kernels.sparse_product(sums.len(), sums.overwritten(), starts, entries, source, width)?;
+        let first_chunks = self.first_chunks.set(device, &self.chunks.first_of_row)?;
+        kernels.sum_of_runs(target.span.len(), target, first_chunks, sums, width)
     }
 }
 
@@ -133,6 +183,15 @@ impl<P: SparsePattern> Layer for SparseProduct<P> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_thread_sums_more_than_the_square_root_of_a_long_row() {
+        let mut chunks = Chunks::default();
+        chunks.cut(&[0, 3, 3, 133, 40_133]);
+        assert_eq!(chunks.first_of_row, [0, 1, 1, 4, 204]);
+        assert_eq!(chunks.starts[..6], [0, 3, 67, 131, 133, 333]);
+        assert_eq!(chunks.starts[203..], [39_933, 40_133]);
+    }
 
     #[test]
     fn transposing_keeps_the_order_of_the_batch_and_the_empty_columns() {

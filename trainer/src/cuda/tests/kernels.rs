@@ -6,7 +6,9 @@ use crate::cuda::api::{CompileTarget, architectures, compile, source};
 #[ignore = "needs NVRTC"]
 fn every_kernel_compiles_without_a_warning_for_the_oldest_and_newest_gpus_and_hopper() {
     let known = architectures().unwrap();
-    for architecture in [known[0], 90, known[known.len() - 1]] {
+    // NVRTC 12.8 warns that all earlier architectures are deprecated.
+    let oldest = known.iter().find(|&&architecture| architecture >= 75).unwrap();
+    for architecture in [*oldest, 90, known[known.len() - 1]] {
         let (image, warnings) =
             compile(&source(), CompileTarget::MachineCode(architecture)).unwrap();
         assert!(image.starts_with(b"\x7fELF"));

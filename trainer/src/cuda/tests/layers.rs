@@ -1,10 +1,18 @@
 //! Every layer and loss against the CPU's, on shapes that no block or tile divides.
 
+use std::path::Path;
+
 use super::*;
 use crate::backend::Mode;
+use crate::model::ModelFile;
 
 const F32_TOLERANCE: f64 = 1e-4;
 const TF32_TOLERANCE: f64 = 2e-2;
+
+const FUNCTIONS: [&str; 3] = ["relu", "tanh", "sigmoid"];
+/// The pooling, the similarity and the number of rows of the two-tower models.
+const SEQUENCES: [(&str, &str, usize); 3] =
+    [("sum", "cosine", 3), ("mean", "dot", 71), ("max", "cosine", 13)];
 
 const IMAGES: &str = r#"name = "c1", kind = "conv", input = "image", channels = 5, size = 2, activation = "relu"
     name = "c2", kind = "conv", input = "c1", channels = 7, CONV
@@ -48,13 +56,27 @@ fn images(conv: &str, lrn: &str, pool: &str) -> String {
     IMAGES.replace("CONV", conv).replace("LRN", lrn).replace("POOL", pool)
 }
 
+/// A new kind of layer fails here until a test below compares it.
+#[test]
+fn the_compared_models_have_every_kind_of_layer() {
+    let unknown = ModelFile::parse(Path::new("model.toml"), "layer = [{ kind = '?' }]".to_owned());
+    let refusal = unknown.err().unwrap().to_string();
+    let kinds = Vec::from_iter(refusal.split('`').skip(3).step_by(2));
+    assert!(kinds.contains(&"dense") && kinds.contains(&"cross"), "{refusal}");
+    let mut models = [IMAGES, FORKED, WORDS, INTERACTIONS].concat();
+    models.extend(FUNCTIONS.map(|function| VECTORS.replace("FUNCTION", function)));
+    models.extend(SEQUENCES.map(|(pooling, similarity, _)| towers(pooling, similarity, "")));
+    for kind in kinds {
+        assert!(models.contains(&format!("kind = \"{kind}\"")), "no model has {kind}");
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn vector_layers_match_the_cpu() {
     let shapes =
         [(table(3, 2, 2), 1), (table(19, 0, 131), 37), (table(0, 1, 3), 2), (table(2, 3, 2), 1061)];
-    let functions = ["relu", "tanh", "sigmoid"];
-    let cases = functions.iter().flat_map(|function| {
+    let cases = FUNCTIONS.iter().flat_map(|function| {
         shapes.iter().map(move |(layout, rows)| {
             let case = Case::new(&VECTORS.replace("FUNCTION", function), layout, *rows);
             (format!("{function}, {rows} rows"), case)
@@ -89,9 +111,7 @@ fn sequence_layers_and_every_loss_match_the_cpu() {
            kind = "pairwise", inputs = ["alike", "other"]"#,
     ];
     let mut cases = Vec::new();
-    for (pooling, similarity, rows) in
-        [("sum", "cosine", 3), ("mean", "dot", 71), ("max", "cosine", 13)]
-    {
+    for (pooling, similarity, rows) in SEQUENCES {
         for loss in losses {
             let case = Case::new(&towers(pooling, similarity, loss), &table(0, 2, 2), rows);
             cases.push((format!("{pooling}, {similarity}, {loss}"), case));

@@ -28,6 +28,7 @@ type LossAndGradients = (f64, Vec<Vec<f32>>);
 struct PooledCase<'a> {
     case: &'a Case,
     pool: Pool,
+    numbers: Buf,
     weights: Vec<Buf>,
     keys: Vec<BatchKeys>,
 }
@@ -36,12 +37,19 @@ impl<'a> PooledCase<'a> {
     fn new(case: &'a Case) -> Self {
         let pool = Pool::new();
         let weights = case.weights.iter().map(|values| pool.copy(values).unwrap()).collect();
-        Self { case, pool, weights, keys: case.keys() }
+        let numbers = pool.copy(&case.batch.numbers).unwrap();
+        Self { case, pool, numbers, weights, keys: case.keys() }
     }
 
     fn inputs(&self) -> BackendInputs<'_> {
         let Case { batch, mode, .. } = self.case;
-        BackendInputs { batch, weights: &self.weights, keys: &self.keys, mode: *mode }
+        BackendInputs {
+            batch,
+            pooled_numbers: &self.numbers,
+            weights: &self.weights,
+            keys: &self.keys,
+            mode: *mode,
+        }
     }
 
     fn buffers(&self) -> Vec<BufMut> {

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::cpu::tests::KEYS;
-use crate::cuda::api::allocations;
+use crate::cuda::api::{allocations, is_pinned};
 use crate::error::Error;
 
 /// Two models, each with a large batch and a small one. The first model has both pinned and staged
@@ -67,6 +67,16 @@ fn nothing_is_allocated_or_pinned_after_the_first_step() {
         }
         assert!(counts[0] > 0 && counts[1] == counts[0], "{counts:?}");
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_large_batch_is_read_in_place_from_its_pinned_buffer() {
+    let case = Case::new(&VECTORS.replace("FUNCTION", "tanh"), &table(300, 1, 2), 301);
+    let pooled = PooledCase::new(&case);
+    assert!(!is_pinned(&pooled.numbers));
+    pooled.loss_and_gradients(&mut network(&case, &[0], true));
+    assert!(is_pinned(&pooled.numbers));
 }
 
 #[test]

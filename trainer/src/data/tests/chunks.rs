@@ -95,7 +95,7 @@ fn batches_and_positions_are_the_same_when_they_are_built_ahead() {
     let train = unscaled().train(table_with(&[]));
     let rest_of_pass = |builds_ahead: bool, from: Position| {
         let sampler = train.sampler(train.encoding(), Order::Shuffled { seed: 1, rank: 0 });
-        let mut source = BatchSource::new(vec![sampler], &[], 128, NonZeroUsize::MIN);
+        let mut source = BatchSource::new(vec![sampler], &[], 128, NonZeroUsize::MIN, None);
         source.builds_ahead = builds_ahead;
         let mut taken = Vec::<(Batch, Position)>::new();
         let outcome = source.with_batches(vec![from], |batches| {
