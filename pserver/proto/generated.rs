@@ -557,7 +557,7 @@ pub mod stored_shard {
         /// A second copy that the responder holds.
         Held = 1,
         /// A folder that no pserver is using, or a second copy in such a folder.
-        Left = 2,
+        Abandoned = 2,
         ObjectStore = 3,
     }
     impl Place {
@@ -569,7 +569,7 @@ pub mod stored_shard {
             match self {
                 Self::Own => "OWN",
                 Self::Held => "HELD",
-                Self::Left => "LEFT",
+                Self::Abandoned => "ABANDONED",
                 Self::ObjectStore => "OBJECT_STORE",
             }
         }
@@ -578,7 +578,7 @@ pub mod stored_shard {
             match value {
                 "OWN" => Some(Self::Own),
                 "HELD" => Some(Self::Held),
-                "LEFT" => Some(Self::Left),
+                "ABANDONED" => Some(Self::Abandoned),
                 "OBJECT_STORE" => Some(Self::ObjectStore),
                 _ => None,
             }

@@ -59,6 +59,15 @@ pub struct FirstCopyFilter {
     missing: u32,
 }
 
+/// Reads the groups in one checkpoint's files, and picks the first copy of each row.
+pub struct RowPicker<'a> {
+    shapes: &'a [SetShape],
+    /// A filter for each set, by the set's number.
+    filters: Vec<FirstCopyFilter>,
+    /// The last group that was read.
+    pub group: ReadGroup,
+}
+
 impl SetShape {
     /// The size of all rows together.
     pub fn bytes(&self) -> u128 {
@@ -89,12 +98,6 @@ pub fn write_one(
     blocks.write_u64(header.len() as u64)?;
     blocks.write(&header)?;
     blocks.write(rows)
-}
-
-/// The most bytes that one group of these sets can take, with its header.
-pub fn max_group_bytes(sets: &[SetShape]) -> usize {
-    let longest_row = sets.iter().filter_map(|set| set.row_len).max().unwrap_or(0);
-    size_of::<u64>() + MAX_BYTES + MAX_BYTES.max(4 * longest_row)
 }
 
 /// Writes the marker that follows the last group.
@@ -166,7 +169,7 @@ impl ReadGroup {
     }
 
     /// Picks the rows that `filter` has not seen before, and records them in the filter.
-    pub fn pick_new_rows(&mut self, filter: &mut FirstCopyFilter) {
+    fn pick_new_rows(&mut self, filter: &mut FirstCopyFilter) {
         self.picked.resize(self.values.len() / self.row_len, PickedRow::default());
         let (picked, mut count, mut position) = (&mut self.picked[..], 0, 0);
         for run in &self.runs {
@@ -210,7 +213,7 @@ impl ReadGroup {
         &self.values
     }
 
-    /// As [`pick_new_rows`](Self::pick_new_rows), and gives each new row with its number.
+    /// Picks the rows that `filter` has not seen before, and gives each with its number.
     pub fn new_rows(
         &mut self,
         filter: &mut FirstCopyFilter,
@@ -230,6 +233,33 @@ impl FirstCopyFilter {
     /// Fails unless every row of the set has been seen.
     pub fn check_complete(&self) -> io::Result<()> {
         if self.missing == 0 { Ok(()) } else { Err(damaged("some of its rows are in no file")) }
+    }
+}
+
+impl<'a> RowPicker<'a> {
+    pub fn new(shapes: &'a [SetShape]) -> Self {
+        let filters = shapes.iter().map(FirstCopyFilter::new).collect();
+        Self { shapes, filters, group: ReadGroup::default() }
+    }
+
+    /// The most bytes that one group can take, with its header.
+    pub fn max_group_bytes(&self) -> usize {
+        let longest_row = self.shapes.iter().filter_map(|set| set.row_len).max().unwrap_or(0);
+        size_of::<u64>() + MAX_BYTES + MAX_BYTES.max(4 * longest_row)
+    }
+
+    /// Reads the next group into `self.group`. Returns `false` at the end of the groups.
+    pub fn next_group(&mut self, blocks: &mut BlockReader<impl Read>) -> io::Result<bool> {
+        let has_group = self.group.read(blocks, self.shapes)?;
+        if has_group {
+            self.group.pick_new_rows(&mut self.filters[self.group.set]);
+        }
+        Ok(has_group)
+    }
+
+    /// Fails unless every row of every set has been picked.
+    pub fn check_complete(&self) -> io::Result<()> {
+        self.filters.iter().try_for_each(FirstCopyFilter::check_complete)
     }
 }
 

@@ -14,7 +14,7 @@ use outrigger_transport::Pool;
 
 use super::blocks::{BlockReader, damaged};
 use super::format::{FileError, ReadError};
-use super::groups::{FirstCopyFilter, ReadGroup, SetShape};
+use super::groups::{ReadGroup, RowPicker, SetShape};
 use super::{names, read_ahead, row_file};
 use crate::Error;
 use crate::store::{SetRestorer, Store};
@@ -39,14 +39,6 @@ pub struct RowLoader<'a> {
     workers: Workers,
 }
 
-/// Reads groups, and picks the first copy of each row.
-struct RowPicker<'a> {
-    shapes: &'a [SetShape],
-    /// A filter for each set, by the set's number.
-    filters: Vec<FirstCopyFilter>,
-    group: ReadGroup,
-}
-
 impl<'a> RowLoader<'a> {
     /// Allocates sets of these `shapes` for the sparse tables of `store`.
     pub fn new(store: &mut Store, shapes: &'a [SetShape]) -> Result<Self, Error> {
@@ -62,12 +54,7 @@ impl<'a> RowLoader<'a> {
             let len = shapes[number].len;
             sets[number] = Some(SetRestorer::new(set.row_len(), len, set.allocator(), &workers)?);
         }
-        let filters = shapes.iter().map(FirstCopyFilter::new).collect();
-        Ok(Self {
-            picker: RowPicker { shapes, filters, group: ReadGroup::default() },
-            sets,
-            workers,
-        })
+        Ok(Self { picker: RowPicker::new(shapes), sets, workers })
     }
 
     /// Loads the groups in the checkpoint's own file.
@@ -87,15 +74,16 @@ impl<'a> RowLoader<'a> {
     ) -> Result<(), FileError> {
         let Self { picker, sets, workers } = self;
         if workers.threads() == 1 {
-            return picker
-                .read_files(files, row_files, |group, depth| Ok(restore(sets, group, depth)?));
+            return pick_from_files(picker, files, row_files, |group, depth| {
+                Ok(restore(sets, group, depth)?)
+            });
         }
         thread::scope(|scope| {
             let (full_sender, full_batches) = mpsc::sync_channel(QUEUED_BATCHES);
             let (spare_sender, spare_batches) = mpsc::channel::<Batch>();
             let pick = move || {
                 let (mut batch, mut spares) = (Batch::new(), Batch::new());
-                picker.read_files(files, row_files, |group, depth| {
+                pick_from_files(picker, files, row_files, |group, depth| {
                     spares.extend(spare_batches.try_iter().flatten());
                     let (spare, _) = spares.pop().unwrap_or_default();
                     batch.push((mem::replace(group, spare), depth));
@@ -127,7 +115,7 @@ impl<'a> RowLoader<'a> {
 
     /// Checks that every row was found, indexes the keys, and gives the sets to `store`.
     pub fn finish(mut self, store: &mut Store) -> Result<(), ReadError> {
-        self.picker.filters.into_iter().try_for_each(|filter| filter.check_complete())?;
+        self.picker.check_complete()?;
         for (number, set) in store.sets_mut() {
             let restorer = self.sets[number].take().expect("`new` made one for each set");
             *set =
@@ -144,36 +132,25 @@ fn restore(sets: &mut [Option<SetRestorer>], group: &ReadGroup, depth: u32) -> R
     set.restore(group.values(), group.picked(), depth)
 }
 
-impl RowPicker<'_> {
-    /// Reads the next group into `self.group`. Returns `false` at the end of the groups.
-    fn next_group(&mut self, blocks: &mut BlockReader<impl Read>) -> io::Result<bool> {
-        let has_group = self.group.read(blocks, self.shapes)?;
-        if has_group {
-            self.group.pick_new_rows(&mut self.filters[self.group.set]);
-        }
-        Ok(has_group)
+/// Reads and checks the row files, newest first. Calls `take(group, depth)` for each group.
+fn pick_from_files(
+    picker: &mut RowPicker<'_>,
+    files: &dyn Files,
+    row_files: &[RowFile],
+    mut take: impl FnMut(&mut ReadGroup, u32) -> Result<(), ReadError>,
+) -> Result<(), FileError> {
+    let pool = Pool::new();
+    for (depth, file) in (1..).zip(row_files.iter().rev()) {
+        let name = &names::row_file(file);
+        let source = files.open(name).and_then(|opened| read_ahead::whole_file(opened, &pool));
+        let read_groups = |blocks: &mut _| -> Result<(), ReadError> {
+            while picker.next_group(blocks)? {
+                take(&mut picker.group, depth)?;
+            }
+            Ok(())
+        };
+        let source = source.map_err(FileError::of(name))?;
+        row_file::read(source, file, read_groups).map_err(FileError::of(name))?;
     }
-
-    /// Reads and checks the row files, newest first. Calls `take(group, depth)` for each group.
-    fn read_files(
-        &mut self,
-        files: &dyn Files,
-        row_files: &[RowFile],
-        mut take: impl FnMut(&mut ReadGroup, u32) -> Result<(), ReadError>,
-    ) -> Result<(), FileError> {
-        let pool = Pool::new();
-        for (depth, file) in (1..).zip(row_files.iter().rev()) {
-            let name = &names::row_file(file);
-            let source = files.open(name).and_then(|opened| read_ahead::whole_file(opened, &pool));
-            let read_groups = |blocks: &mut _| -> Result<(), ReadError> {
-                while self.next_group(blocks)? {
-                    take(&mut self.group, depth)?;
-                }
-                Ok(())
-            };
-            let source = source.map_err(FileError::of(name))?;
-            row_file::read(source, file, read_groups).map_err(FileError::of(name))?;
-        }
-        Ok(())
-    }
+    Ok(())
 }

@@ -71,7 +71,7 @@ impl Findings {
             let place = match (is_own, found.is_copy) {
                 (true, false) => Place::Own,
                 (true, true) => Place::Held,
-                (false, _) => Place::Left,
+                (false, _) => Place::Abandoned,
             };
             if let Err(error) = findings.add(found, place) {
                 findings.note_unreadable(&error);
@@ -89,7 +89,7 @@ impl Findings {
                 self.checkpoints.push(FoundCheckpoints { identity, versions, folder, place });
             }
             // A shard tries to restore its first generation, and reports the damage if it cannot.
-            _ if found.generation == Generation::FIRST && place != Place::Left => {}
+            _ if found.generation == Generation::FIRST && place != Place::Abandoned => {}
             _ => self.note_unreadable(&Error::no_intact_checkpoint(folder.path(), &damages)),
         }
         Ok(())
@@ -131,9 +131,9 @@ impl VisibleFolders {
             if others.is_in_use(folder.path()) {
                 findings.locked_folders.push(name_of(&*folder));
             } else {
-                let left = Findings::in_shard_folder(folder, false);
-                findings.checkpoints.extend(left.checkpoints);
-                findings.unreadable_folders.extend(left.unreadable_folders);
+                let abandoned = Findings::in_shard_folder(folder, false);
+                findings.checkpoints.extend(abandoned.checkpoints);
+                findings.unreadable_folders.extend(abandoned.unreadable_folders);
             }
         }
         findings
@@ -176,7 +176,7 @@ fn name_of(folder: &dyn Files) -> String {
     one_line(&folder.path().display().to_string())
 }
 
-/// Whether a folder that a pserver has left holds only earlier generations of `run`, or only the
+/// Whether an abandoned folder holds only earlier generations of `run`, or only the
 /// beginning of a move.
 fn is_obsolete(folder: &Arc<dyn Files>, run: u64, present: Generation) -> bool {
     let Findings { checkpoints, unreadable_folders, .. } =

@@ -175,10 +175,10 @@ impl Situation<'_> {
                 folders.extend(Name::from_wire(stored.name).map(folder));
             }
         }
-        // While a pserver restarts, the others take its folder for one that was left.
-        let in_use = folders.iter().filter(|it| it.place != Place::Left).map(|it| it.path);
+        // While a pserver restarts, the others take its folder for an abandoned one.
+        let in_use = folders.iter().filter(|it| it.place != Place::Abandoned).map(|it| it.path);
         let in_use = BTreeSet::from_iter(in_use);
-        folders.retain(|folder| folder.place != Place::Left || !in_use.contains(folder.path));
+        folders.retain(|folder| folder.place != Place::Abandoned || !in_use.contains(folder.path));
         let own = Vec::from_iter(folders.iter().filter(|folder| folder.place == Place::Own));
         let unloaded = Vec::from_iter(present.iter().map(Option::is_none));
         for folder in own.iter().filter(|folder| unloaded[folder.reporter]) {
@@ -224,9 +224,9 @@ impl Run<'_> {
         let generation = generation.unwrap_or(self.newest_generation());
         let fits = self.layout_of(generation) == Some(situation.layout)
             && situation.are_in_place(&self.present, generation);
-        // If a shard's checkpoints are in a folder that was left, the job moves, which deletes that folder.
-        if fits && !self.of(generation).any(|folder| folder.place == Place::Left) {
-            let version = self.complete_versions(generation).pop_last();
+        // If a shard's checkpoints are in an abandoned folder, the job moves, which deletes that folder.
+        if fits && !self.of(generation).any(|folder| folder.place == Place::Abandoned) {
+            let version = self.whole_versions(generation).pop_last();
             let is_being_created = generation == Generation::FIRST && self.is_untrained();
             if is_being_created
                 || (version.is_some() && version >= best.map(|(version, _)| version))
@@ -282,7 +282,7 @@ impl Run<'_> {
     }
 
     /// The versions that every shard of a generation has in some folder.
-    fn complete_versions(&self, generation: Generation) -> BTreeSet<u64> {
+    fn whole_versions(&self, generation: Generation) -> BTreeSet<u64> {
         let (count, mut shards) =
             (self.layout_of(generation).map(Layout::shards), self.shards_by_version(generation));
         shards.retain(|_, shards| Some(shards.len()) == count);
@@ -295,7 +295,7 @@ impl Run<'_> {
         for generation in BTreeSet::from_iter(self.folders.iter().map(|it| it.name.generation)) {
             // Version 0 follows from the job alone.
             let versions =
-                if self.is_untrained() { [0].into() } else { self.complete_versions(generation) };
+                if self.is_untrained() { [0].into() } else { self.whole_versions(generation) };
             sources.extend(versions.into_iter().map(|version| (version, generation)));
         }
         sources.retain(|&source| {
@@ -311,13 +311,13 @@ impl Run<'_> {
     fn generation_ahead_of(&self, (version, source): (u64, Generation)) -> Option<Generation> {
         // A job may always go back to its last upload.
         let mut uploaded = self.folders.iter().filter(|it| it.place == Place::ObjectStore);
-        if uploaded.any(|it| !self.complete_versions(it.name.generation).is_empty()) {
+        if uploaded.any(|it| !self.whole_versions(it.name.generation).is_empty()) {
             return None;
         }
         let ahead = self.folders.iter().filter(|folder| folder.versions.last() > Some(&version));
         let is_later = |it: &Generation| *it != source && it.number() >= source.number();
         let later = BTreeSet::from_iter(ahead.map(|it| it.name.generation).filter(is_later));
-        later.into_iter().rfind(|&it| self.has_trained(it) && self.complete_versions(it).is_empty())
+        later.into_iter().rfind(|&it| self.has_trained(it) && self.whole_versions(it).is_empty())
     }
 
     /// Whether a generation has some version other than the one with which it began.
@@ -349,9 +349,10 @@ impl Run<'_> {
                 shards_in_store.push(shard);
                 continue;
             }
-            // On a shared file system, every shard reports the same folders that were left.
+            // On a shared file system, every shard reports the same abandoned folders.
             let of_shard = folders.entry(shard).or_default();
-            if folder.place != Place::Left || of_shard.iter().all(|other| other.path != folder.path)
+            if folder.place != Place::Abandoned
+                || of_shard.iter().all(|other| other.path != folder.path)
             {
                 of_shard.push(folder);
             }
@@ -375,7 +376,9 @@ impl Run<'_> {
         let built = self.present.iter().map(|name| name.filter(|it| it.generation == generation));
         generation == Generation::new(generation.number(), layout, version)
             && self.situation.are_in_place(&Vec::from_iter(built), generation)
-            && self.of(generation).all(|it| it.place != Place::Left && it.versions == [version])
+            && self
+                .of(generation)
+                .all(|it| it.place != Place::Abandoned && it.versions == [version])
     }
 
     /// The error for a job of which no version is whole. It names a shard that `generation` lacks.

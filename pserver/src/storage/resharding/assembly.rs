@@ -9,7 +9,7 @@ use bytemuck::cast_slice_mut;
 use super::sources::{SourceError, SourceFile, Sources};
 use crate::checkpoint::blocks::damaged;
 use crate::checkpoint::format::CheckpointHeader;
-use crate::checkpoint::groups::{self, FirstCopyFilter, ReadGroup, SetShape};
+use crate::checkpoint::groups::RowPicker;
 use crate::checkpoint::names::{self, FileName};
 use crate::checkpoint::row_file::{self, RowWriter};
 use crate::placement::Layout;
@@ -35,15 +35,6 @@ pub struct Assembly {
     store: Store,
     /// The sets of rows by their numbers. The sets of a dense table are `None`.
     sets: Vec<Option<SetAppender>>,
-    group: ReadGroup,
-}
-
-/// The rows of one earlier shard, while its files are read.
-struct EarlierRows<'a> {
-    shapes: &'a [SetShape],
-    filters: Vec<FirstCopyFilter>,
-    /// Whether the new shard takes all of the keys.
-    is_whole: bool,
 }
 
 impl Overlap {
@@ -105,7 +96,7 @@ impl Assembly {
             let expected_len = expected_lens[number] as usize;
             sets[number] = Some(SetAppender::new(set.row_len(), expected_len, set.allocator())?);
         }
-        Ok(Self { store, sets, group: ReadGroup::default() })
+        Ok(Self { store, sets })
     }
 
     /// Takes what one earlier shard has of the new one. Full chunks of rows go to `writer`.
@@ -130,21 +121,18 @@ impl Assembly {
         if !overlap.has_rows() {
             return Ok(());
         }
-        let filters = header.sets.iter().map(FirstCopyFilter::new).collect();
-        let mut rows =
-            EarlierRows { shapes: &header.sets, filters, is_whole: overlap.key_fraction == 1.0 };
+        let mut picker = RowPicker::new(&header.sets);
         if has_inline_rows {
-            self.take_rows(&mut rows, &mut file, sources, writer, catalog).await?;
+            self.take_rows(overlap, &mut picker, &mut file, sources, writer, catalog).await?;
         }
         drop(file);
         for listed in header.row_files.iter().rev() {
             let mut file = sources.open_row_file(own_file, FileName::from(listed)).await?;
             sources.read(&mut file, 0, row_file::read_start).await?;
-            self.take_rows(&mut rows, &mut file, sources, writer, catalog).await?;
+            self.take_rows(overlap, &mut picker, &mut file, sources, writer, catalog).await?;
             sources.close(file, |blocks| row_file::read_end(blocks, listed)).await?;
         }
-        let checked = rows.filters.iter().try_for_each(FirstCopyFilter::check_complete);
-        checked.map_err(|error| sources.reject(own_file, error.into()))
+        picker.check_complete().map_err(|error| sources.reject(own_file, error.into()))
     }
 
     fn take_states(&mut self, header: &CheckpointHeader) -> Result<(), Error> {
@@ -192,18 +180,18 @@ impl Assembly {
     /// Reads a file's groups of rows, and keeps the first copy of each row that is the new shard's.
     async fn take_rows(
         &mut self,
-        rows: &mut EarlierRows<'_>,
+        overlap: &Overlap,
+        picker: &mut RowPicker<'_>,
         file: &mut SourceFile,
         sources: &mut Sources<'_>,
         writer: &mut RowWriter,
         catalog: &Catalog,
     ) -> Result<(), SourceError> {
         let position = self.store.identity.position;
-        let (group, layout) = (&mut self.group, position.layout());
-        let group_bytes = groups::max_group_bytes(rows.shapes);
-        while sources.read(file, group_bytes, |blocks| group.read(blocks, rows.shapes)).await? {
-            group.pick_new_rows(&mut rows.filters[group.set]);
-            if !rows.is_whole {
+        let (layout, group_bytes) = (position.layout(), picker.max_group_bytes());
+        while sources.read(file, group_bytes, |blocks| picker.next_group(blocks)).await? {
+            let group = &mut picker.group;
+            if overlap.key_fraction < 1.0 {
                 group.keep_picked_keys(|key| layout.shard_of_key(key) == position.index as usize);
             }
             let set = self.sets[group.set].as_mut().expect("only a sparse table has groups");
