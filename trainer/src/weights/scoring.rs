@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::followed::JobModel;
-use super::tables::{FoundRows, SavedTables};
+use super::tables::FoundRows;
 use super::{SavedModel, holds_checkpoints, model_in, remote};
 use crate::error::Result;
 use crate::model::{Description, Graph};
@@ -85,24 +85,5 @@ impl ScoringModel {
     /// Whether rows are read from the model's own file as they are needed.
     pub fn has_table_on_disk(&self) -> bool {
         matches!(self, Self::Saved(model) if model.has_table_on_disk())
-    }
-}
-
-impl RowLookup for SavedTables {
-    fn is_hashed(&self, table: usize) -> bool {
-        self.is_hashed(table)
-    }
-
-    fn row_count(&self, table: usize) -> u64 {
-        self.row_count(table)
-    }
-
-    fn look_up(
-        &self,
-        tables: &mut dyn Iterator<Item = usize>,
-        keys: &[u64],
-        found: &mut [FoundRows],
-    ) -> Result<()> {
-        self.look_up(tables, keys, found)
     }
 }

@@ -11,6 +11,7 @@ use prefetch_index::prefetch_index;
 use super::input::CHUNK_BYTES;
 use super::key_index::{KeyIndex, NO_ROW, zeroed};
 use super::native::Safetensors;
+use super::scoring::RowLookup;
 use super::sources::{RowSink, ValueSink, WeightSource};
 use super::tensor::{FileTensor, StoredParameter};
 use crate::error::Result;
@@ -107,14 +108,6 @@ impl SavedTables {
         Ok(Self(tables))
     }
 
-    pub fn is_hashed(&self, table: usize) -> bool {
-        self.0[table].index.is_some()
-    }
-
-    pub fn row_count(&self, table: usize) -> u64 {
-        self.0[table].row_count()
-    }
-
     pub(super) fn has_table_on_disk(&self) -> bool {
         self.0.iter().any(|table| table.is_sparse && table.resident.is_empty())
     }
@@ -124,11 +117,20 @@ impl SavedTables {
         self.0[table].values.read(0, &mut values)?;
         Ok(values)
     }
+}
 
-    /// Looks the same keys up in some tables. `found` has an entry for each of the file's tables.
-    pub fn look_up(
+impl RowLookup for SavedTables {
+    fn is_hashed(&self, table: usize) -> bool {
+        self.0[table].index.is_some()
+    }
+
+    fn row_count(&self, table: usize) -> u64 {
+        self.0[table].row_count()
+    }
+
+    fn look_up(
         &self,
-        tables: impl Iterator<Item = usize>,
+        tables: &mut dyn Iterator<Item = usize>,
         keys: &[u64],
         found: &mut [FoundRows],
     ) -> Result<()> {

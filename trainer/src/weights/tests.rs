@@ -18,6 +18,7 @@ use tempfile::TempDir;
 use super::input::InputFile;
 use super::native::{self, Safetensors};
 use super::output::OutputFile;
+use super::scoring::RowLookup;
 use super::sources::{CheckpointSource, KeyOrder, LiveSource, WeightSource};
 use super::tables::{FoundRows, SavedTables};
 use super::{LoadPlan, MissingParameter, SavedModel, StartingModel, paddle};
@@ -331,9 +332,9 @@ fn rows_are_found_in_memory_and_on_disk() {
     for memory in [0, 700, 1 << 20] {
         let (tables, mut found) =
             (SavedTables::open(&file, &parameters, memory).unwrap(), vec![FoundRows::default(); 2]);
-        tables.look_up(0..1, &keys, &mut found).unwrap();
+        tables.look_up(&mut (0..1), &keys, &mut found).unwrap();
         assert_eq!(found[0].values, Vec::from_iter(keys.iter().flat_map(row)), "{memory} bytes");
-        tables.look_up(1..2, &[2, 3, 0, 2], &mut found).unwrap();
+        tables.look_up(&mut (1..2), &[2, 3, 0, 2], &mut found).unwrap();
         assert_eq!(found[1].values, [2.5, 0.0, 0.5, 2.5]);
     }
 }
