@@ -77,10 +77,13 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         }
     };
 
-    let origin = match (exported.steps, exported.finished) {
-        (Some(steps), Some(true)) => format!(", from the job's end at step {steps}"),
-        (Some(steps), _) => format!(", from step {steps} of an unfinished job"),
-        (None, _) => String::new(),
+    let origin = match (exported.steps, exported.finished, exported.best_pass) {
+        (Some(steps), _, Some(pass)) => {
+            format!(", from the job's best pass, {pass}, at step {steps}")
+        }
+        (Some(steps), Some(true), _) => format!(", from the job's end at step {steps}"),
+        (Some(steps), ..) => format!(", from step {steps} of an unfinished job"),
+        (None, ..) => String::new(),
     };
     let (path, size) = (flags.output.display(), HumanBytes(exported.bytes));
     output.say(Colour::Plain, format_args!("wrote {path} ({size}){origin}"))?;

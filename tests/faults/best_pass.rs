@@ -2,9 +2,10 @@
 
 use std::fs;
 
+use outrigger_pserver::Checkpoint;
 use serde_json::Value;
 
-use crate::job::{Job, Role::*};
+use crate::job::{Job, Role::*, eventually};
 use crate::minio::Minio;
 
 /// Each pass moves the one weight towards the training label, 1, and so past the test label, 0.5.
@@ -16,10 +17,11 @@ loss = { kind = "squared_error", input = "score" }
 layer = [{ name = "score", kind = "embedding", input = "categories", width = 1, init = "zeros" }]
 "#;
 
-/// A pass has 300 updates and two empty steps, so every other checkpoint follows rank 0's decision.
+/// A pass has 300 updates and three steps without samples, so every third checkpoint follows rank 0's
+/// decision.
 fn new_job(flags: &str) -> Job {
     let data = "--train_data data.csv --test_data test.csv --num_passes 9";
-    let job = Job::with_model(2, MODEL, &format!("{data} --saving_period_by_batches 151 {flags}"));
+    let job = Job::with_model(2, MODEL, &format!("{data} --saving_period_by_batches 101 {flags}"));
     fs::write(job.data(), format!("item,label\n{}", "a,1.0\n".repeat(2400))).unwrap();
     fs::write(job.data().with_file_name("test.csv"), "item,label\na,0.5\n").unwrap();
     job
@@ -59,27 +61,112 @@ fn the_last_pass_is_compared_too() {
         let mut job = new_job(&format!("--num_passes {passes}"));
         job.start_all();
         assert_second_pass_is_best(&job.finish(), 300 * passes);
+        run(&job, "export --save_dir output --output output/e.safetensors");
+        assert!(fs::read(job.output("e.safetensors")).unwrap() == job.model());
     }
 }
 
+/// Runs the job to its end, and expects the model that was saved after the second pass.
+#[track_caller]
+fn assert_ends_with(job: &mut Job, second_pass: &[u8]) {
+    assert_second_pass_is_best(&job.finish(), 1200);
+    assert!(job.model() == second_pass);
+}
+
+/// Starts the job, and returns the second pass's model once a checkpoint of the third pass is written.
+fn run_past_the_best_pass(job: &mut Job) -> Vec<u8> {
+    job.start_all();
+    job.wait_for_step(810);
+    fs::read(job.output("pass-00001/model.safetensors")).unwrap()
+}
+
 #[test]
-fn a_damaged_best_model_comes_from_the_store_and_is_never_saved_as_it_is() {
-    for minio in [None].into_iter().chain(Minio::start().map(Some)) {
-        let mut job = new_job("");
-        if let Some(minio) = &minio {
-            job.variables = minio.variables();
-            job.common_flags = "--checkpoint_url s3://bucket/job".into();
-        }
-        job.start_all();
-        job.wait_for_step(601);
-        fs::write(job.output("trainer-0/best.safetensors"), "damaged").unwrap();
-        if minio.is_some() {
-            assert_second_pass_is_best(&job.finish(), 1200);
-        } else {
-            job.assert_exit(Rank(0), 3, "held the model of the best pass, 2;");
-            assert!(!job.output("model.safetensors").exists());
-        }
+fn the_best_model_survives_the_loss_of_any_folder_and_a_move() {
+    let mut job = new_job("--saving_period 1");
+    let second_pass = run_past_the_best_pass(&mut job);
+    job.kill(Rank(0));
+    for lost in ["trainer-0", "pass-00000", "pass-00001"] {
+        fs::remove_dir_all(job.output(lost)).unwrap();
     }
+    job.start(Rank(0));
+    job.wait_for_step(850);
+    // The model's one row is on shard 0, along with rank 0's state.
+    job.kill(Shard(0));
+    fs::remove_dir_all(job.shard_folder(0)).unwrap();
+    job.start(Shard(0));
+    job.wait_for_step(1020);
+    job.kill_remaining();
+    job.start_with_another_shard();
+    job.wait_for("moving the job");
+    assert_ends_with(&mut job, &second_pass);
+}
+
+#[test]
+fn the_best_model_comes_from_the_store_once_every_folder_is_lost() {
+    let Some(minio) = Minio::start() else { return };
+    let mut job = new_job("--saving_period 1");
+    job.variables = minio.variables();
+    job.common_flags = "--checkpoint_url s3://bucket/job".into();
+    let second_pass = run_past_the_best_pass(&mut job);
+    assert_ends_with(&mut job, &second_pass);
+    fs::remove_dir_all(job.output("")).unwrap();
+    job.start_all();
+    assert_ends_with(&mut job, &second_pass);
+}
+
+#[test]
+fn a_large_model_is_stored_whole_from_a_checkpoint_between_two_of_its_parts() {
+    // The file has 8.8 MB, and so three parts. A pass takes 305 steps, and the parts of the second
+    // pass lead to versions 607, 608 and 609. The row that is trained lies in the last part.
+    let flags = "--set layer.score.rows=2200000 --saving_period 1 --saving_period_by_batches 608";
+    let mut job = new_job(&format!("{flags} --categorical item"));
+    fs::write(job.data(), format!("item,label\n{}", "2199999,1.0\n".repeat(2400))).unwrap();
+    fs::write(job.data().with_file_name("test.csv"), "item,label\n2199999,0.5\n").unwrap();
+    job.start_all();
+    job.wait_for_step(601);
+    let checkpoint = |shard| job.shard_folder(shard).join("000000000608.checkpoint");
+    eventually(|| (checkpoint(0).exists() && checkpoint(1).exists()).then_some(()));
+    let second_pass = fs::read(job.output("pass-00001/model.safetensors")).unwrap();
+    job.kill(Rank(0));
+    fs::remove_dir_all(job.output("trainer-0")).unwrap();
+    job.start(Rank(0));
+    job.wait_for("from step 608");
+    assert_ends_with(&mut job, &second_pass);
+    let history = fs::read_to_string(job.output("history.jsonl")).unwrap();
+    assert_eq!(history.matches(r#""event":"test""#).count(), 4);
+}
+
+/// Runs a command that must succeed, and returns its stdout and its stderr.
+#[track_caller]
+fn run(job: &Job, arguments: &str) -> (String, String) {
+    let output = job.outrigger(arguments).output().unwrap();
+    let [out, log] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    assert!(output.status.success(), "{log}");
+    (out, log)
+}
+
+#[test]
+fn a_finished_job_exports_its_best_pass_and_says_that_it_continues_from_its_last() {
+    let mut job = new_job("");
+    let train =
+        "train --config model.toml --train_data data.csv --test_data test.csv --batch_size 8";
+    run(&job, &format!("{train} --num_passes 9 --save_dir output"));
+    let (exported, _) = run(&job, "export --save_dir output --output output/e.safetensors --json");
+    let exported: Value = serde_json::from_str(&exported).unwrap();
+    assert_eq!([&exported["best_pass"], &exported["steps"]], [2, 600]);
+    assert!(fs::read(job.output("e.safetensors")).unwrap() == job.model());
+
+    let next = format!("{train} --num_passes 0 --save_dir next --init_model_path output");
+    let (summary, log) = run(&job, &next);
+    assert!(log.contains("continues from its last pass, 4,") && log.contains("its best pass, 2,"));
+    // After 1,200 steps the weight is 0.69899. A job without passes has no best pass.
+    assert!(summary.contains("error 0.0396") && !summary.contains("Kept"), "{summary}");
+    let checkpoint = Checkpoint::newest_in(&[job.data().with_file_name("next")]).unwrap();
+    assert_eq!([0, 1].map(|table| checkpoint.row_count(table)), [1, 0]);
+
+    let serve = job.outrigger("serve --model output --follow --port 0 --insecure");
+    job.start_command(Outsider, serve);
+    eventually(|| job.log(Outsider).contains("the weights of its last pass").then_some(()));
 }
 
 #[test]

@@ -178,18 +178,6 @@ pub enum Error {
         /// The record's number among all that were to be scored, from 1.
         record: u64,
     },
-    /// The model of the best pass was lost before the job's end.
-    #[error(
-        "{} is gone or damaged, and held the model of the best pass, {pass}; restore it, or run the \
-         job again with a new {SAVE_DIR}, which gives the same model",
-        OneLine(path.display())
-    )]
-    LostBestModel {
-        /// Where the model was kept.
-        path: PathBuf,
-        /// The best pass, from 1.
-        pass: u64,
-    },
     /// The pservers refused, or could not be reached.
     #[error(transparent)]
     Pserver(#[from] outrigger_pserver::Error),
@@ -222,9 +210,7 @@ impl Error {
             Self::Stopped | Self::DamagedCache { .. } | Self::Threads { .. } | Self::Gpu { .. } => {
                 Severity::Transient
             }
-            Self::Foreign { .. } | Self::NonFiniteScore { .. } | Self::LostBestModel { .. } => {
-                Severity::Fatal
-            }
+            Self::Foreign { .. } | Self::NonFiniteScore { .. } => Severity::Fatal,
             Self::Pserver(error) => error.severity(),
         }
     }

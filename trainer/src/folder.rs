@@ -127,6 +127,11 @@ pub(crate) fn replace<T>(path: &Path, write_content: impl FnOnce(&File) -> Resul
     })
 }
 
+/// Creates a draft in the folder of the user's output file `path`.
+pub(crate) fn draft_beside(path: &Path) -> Result<NamedTempFile> {
+    draft_in(parent_of(path), OUTPUT_DRAFT_PREFIX)
+}
+
 /// Creates a draft, and locks it so that [`clear_drafts`] in another process leaves it alone.
 fn draft_in(directory: &Path, prefix: &str) -> Result<NamedTempFile> {
     let draft = tempfile::Builder::new()

@@ -16,15 +16,16 @@ use crate::event::{Recovery, TrainingEvent};
 use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::run_record::RunRecord;
-use crate::steps::{RankState, TrainingLoop, report_recovery};
+use crate::steps::{RankState, Stage, TrainingLoop, report_recovery};
 use crate::trainer::{REPORT_FILE_NAME, Trainer, TrainingReport, UPLOAD_FILE_NAME};
+use crate::weights::best_model::{self, OutgoingModel};
 use crate::weights::{self, LoadPlan};
 
 impl Trainer {
     /// Runs the job to its end, from the step that the shards have reached, and tells `observe`
     /// what happens.
     ///
-    /// The client must have been made for the same worker of as many workers.
+    /// The client's options must have the same `worker` and `workers` as the trainer's.
     pub fn run(
         mut self,
         client: &mut Client,
@@ -48,14 +49,7 @@ impl Trainer {
         let recovery = (earlier_run != RunRecord::Absent || resume.step > 0)
             .then_some(Recovery::TrainerRestarted);
         let load_plan = self.load_plan.take();
-        let runner = JobRunner {
-            trainer: &self,
-            load_plan,
-            client,
-            engine,
-            observe: &mut observe,
-            tested_pass: None,
-        };
+        let runner = JobRunner { trainer: &self, load_plan, client, engine, observe: &mut observe };
         let report = match runner.complete(resume, recovery) {
             Ok(report) => report,
             Err(error) => {
@@ -114,8 +108,6 @@ struct JobRunner<'a> {
     client: &'a mut Client,
     engine: Engine<'a>,
     observe: &'a mut dyn FnMut(TrainingEvent),
-    /// The pass that was tested last, since the job last resumed.
-    tested_pass: Option<u64>,
 }
 
 impl JobRunner<'_> {
@@ -129,7 +121,7 @@ impl JobRunner<'_> {
             match self.train(&resume, recovery).and_then(|state| self.save_and_test(state)) {
                 Err(Error::Pserver(outrigger_pserver::Error::StartOver)) => {
                     resume = self.client.resume()?;
-                    (recovery, self.tested_pass) = (Some(Recovery::StartedOver), None);
+                    recovery = Some(Recovery::StartedOver);
                 }
                 outcome => return outcome,
             }
@@ -169,25 +161,22 @@ impl JobRunner<'_> {
             looks_ahead: options.looks_ahead,
             reported: self.client.stats(),
         };
-        if states[0].awaits_decision && !resume.finished {
-            // The history has forgotten the test at this step. Repeating it changes no choice.
-            self.test_pass(states[0].passes_done(), &mut states[0].best)?;
-        }
+        let keeps_best = model.spec.training.keep_best.is_some();
         while !resume.finished
+            && self.take_steps_between_passes(&training, &mut states)?
             && states[0].passes_done() < settings.passes
-            && !training.must_stop_early(self.client, &mut states)?
         {
             training.finish_pass(self.client, &mut self.engine, &mut states, self.observe)?;
             // Until this worker pushes again, a restart comes back to this point.
             let pass = states[0].passes_done();
             self.save_pass(pass)?;
-            if pass < settings.passes {
-                self.test_pass(pass, &mut states[0].best)?;
-                if let Some(patience) = settings.patience {
-                    let best_pass = states[0].best.as_ref().map_or(0, |best| best.pass);
-                    let goes_on = options.worker == 0 && pass - best_pass < patience;
-                    training.send_decision(self.client, &mut states, goes_on)?;
-                }
+            // The last pass is usually tested after the last checkpoint. With `keep_best`, that
+            // checkpoint must name the best pass, so the test comes first.
+            if pass < settings.passes || keeps_best {
+                self.test_and_compare(pass, &mut states[0].best)?;
+            }
+            if pass < settings.passes && keeps_best {
+                Stage::StoringModel { parts_sent: 0 }.enter(&mut states);
             }
         }
         for state in &states {
@@ -197,8 +186,61 @@ impl JobRunner<'_> {
         Ok(states.swap_remove(0))
     }
 
-    /// Tests a pass that need not be the last, and keeps its model if it is the `best` so far.
-    fn test_pass(&mut self, pass: u64, best: &mut Option<BestPass>) -> Result<()> {
+    /// Takes what is left of the steps that store the best model and decide on an early stop. Returns
+    /// whether the job goes on.
+    fn take_steps_between_passes(
+        &mut self,
+        training: &TrainingLoop<'_>,
+        states: &mut [RankState],
+    ) -> Result<bool> {
+        let Trainer { options, settings, model, .. } = self.trainer;
+        let pass = states[0].passes_done();
+        if let Stage::StoringModel { parts_sent } = states[0].stage {
+            self.store_best_model(training, states, parts_sent)?;
+            if let Some(patience) = &model.spec.training.patience {
+                let best_pass = states[0].best.as_ref().map_or(0, |best| best.pass);
+                let goes_on = options.worker == 0 && pass - best_pass < patience.get_ref().get();
+                training.step_between_passes(self.client, states, Stage::Decided, None, goes_on)?;
+            }
+        }
+        let stops = states[0].stage == Stage::Decided && !self.client.pull(&[])?.has_more;
+        if stops {
+            tracing::info!("stopping early, after pass {pass} of {}", settings.passes);
+        }
+        Stage::Training.enter(states);
+        Ok(!stops)
+    }
+
+    /// Sends the model to the shards from `first_part` on, if the pass that has just ended is the best.
+    /// Only rank 0 knows that, so the other ranks take empty steps for as long as it says.
+    fn store_best_model(
+        &mut self,
+        training: &TrainingLoop<'_>,
+        states: &mut [RankState],
+        first_part: u64,
+    ) -> Result<()> {
+        let Trainer { graph, description, folder, .. } = self.trainer;
+        let (pass, mut outgoing) = (states[0].passes_done(), None);
+        if let Some(best) = states[0].best.as_mut().filter(|best| best.pass == pass) {
+            let model = OutgoingModel::save(self.client, graph, description, folder)?;
+            best.file_bytes = model.file_bytes();
+            outgoing = Some(model);
+        }
+        let part_count = outgoing.as_ref().map_or(0, OutgoingModel::part_count);
+        let mut part = first_part;
+        // The pull comes first, since every push must follow its step's pull.
+        while self.client.pull(&[])?.has_more || part == 0 {
+            let write = outgoing.as_ref().map(|model| model.part(part, self.client)).transpose()?;
+            part += 1;
+            let stage = Stage::StoringModel { parts_sent: part };
+            training.step_between_passes(self.client, states, stage, write, part < part_count)?;
+        }
+        Ok(())
+    }
+
+    /// Tests the weights after `pass`. With `keep_best`, rank 0 makes the pass the `best` if it beats
+    /// that. A score that is not finite is only a warning, since another pass may do better.
+    fn test_and_compare(&mut self, pass: u64, best: &mut Option<BestPass>) -> Result<()> {
         let metrics = match self.test(pass) {
             Err(error @ Error::NonFiniteScore { .. }) => {
                 tracing::warn!("{error}");
@@ -206,51 +248,20 @@ impl JobRunner<'_> {
             }
             tested => tested?,
         };
-        if self.is_best(&metrics, best.as_ref())? {
-            let Trainer { folder, options, .. } = self.trainer;
-            self.save(&BestPass::path(folder))?;
-            *best = Some(BestPass::record(pass, metrics, folder, options)?);
-        }
-        Ok(())
-    }
-
-    /// Whether this rank keeps the best pass, and `metrics` beat those of the `best` so far.
-    fn is_best(&self, metrics: &Metrics, best: Option<&BestPass>) -> Result<bool> {
         let Trainer { model, options, .. } = self.trainer;
         let Some(key) = model.spec.training.keep_best.as_ref().filter(|_| options.worker == 0)
         else {
-            return Ok(false);
+            return Ok(());
         };
-        if best.is_none() && key.get_ref().merit(metrics).is_none() {
+        if best.is_none() && !key.get_ref().is_defined_in(&metrics) {
             let problem = "the test data leaves the metric of `keep_best` undefined, as one class alone does for AUC";
             return Err(model.refuse(key, problem.into()));
         }
-        Ok(key.get_ref().improves(metrics, best))
-    }
-
-    /// Saves the best pass's model as the job's model. Returns that pass, and its metrics.
-    fn save_best(&mut self, last_pass: u64, best: Option<BestPass>) -> Result<(u64, Metrics)> {
-        let Trainer { folder, options, settings, .. } = self.trainer;
-        if last_pass < settings.passes {
-            tracing::info!("stopped early, after pass {last_pass} of {}", settings.passes);
+        if key.get_ref().improves(&metrics, best.as_ref()) {
+            let step = self.client.pull(&[])?.updates;
+            *best = Some(BestPass { pass, step, metrics, file_bytes: 0 });
         }
-        if self.tested_pass != Some(last_pass) {
-            match self.test(last_pass) {
-                Err(error @ Error::NonFiniteScore { .. }) if best.is_some() => {
-                    tracing::warn!("{error}")
-                }
-                tested => {
-                    let metrics = tested?;
-                    if self.is_best(&metrics, best.as_ref())? {
-                        self.save(&options.model_path())?;
-                        return Ok((last_pass, metrics));
-                    }
-                }
-            }
-        }
-        let best = best.expect("the first pass with a metric is the best so far");
-        best.publish(folder, options)?;
-        Ok((best.pass, best.metrics))
+        Ok(())
     }
 
     /// Saves an intermediate model, if one is due after `pass`. A failure to write is only a
@@ -291,23 +302,23 @@ impl JobRunner<'_> {
         let metrics = evaluate(self.client, &mut self.engine, source)?;
         let step = self.client.pull(&[])?.updates;
         (self.observe)(TrainingEvent::Tested { pass, step, metrics });
-        self.tested_pass = Some(pass);
         Ok(metrics)
     }
 
-    /// Saves and tests the final weights. They are checkpointed by now, so a failure here loses no
-    /// training.
+    /// Saves the job's model, and tests it unless it is that of the best pass. The last checkpoint is
+    /// written by now, so a failure here loses no training.
     fn save_and_test(&mut self, state: RankState) -> Result<TrainingReport> {
-        let Trainer { options, settings, train_sets, test_set, .. } = self.trainer;
+        let Trainer { options, graph, folder, train_sets, test_set, .. } = self.trainer;
         let totals = self.client.pull(&[])?;
-        let (best_pass, test) = if options.worker > 0 {
-            (None, self.test(settings.passes)?)
-        } else if settings.keep_best.is_some() {
-            let (pass, metrics) = self.save_best(state.passes_done(), state.best)?;
-            (Some(pass), metrics)
-        } else {
-            self.save(&options.model_path())?;
-            (None, self.test(settings.passes)?)
+        let path = &options.model_path();
+        if let Some(best) = state.earlier_best() {
+            best_model::save(self.client, graph, best.file_bytes, folder, path)?;
+        } else if options.worker == 0 {
+            self.save(path)?;
+        }
+        let (best_pass, test) = match &state.best {
+            Some(best) => (Some(best.pass), best.metrics),
+            None => (None, self.test(state.passes_done())?),
         };
         let stats = self.client.stats();
         Ok(TrainingReport {

@@ -7,7 +7,6 @@ use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::path::Path;
 
-use crate::best_pass::Criterion;
 use crate::cpu::arithmetic;
 use crate::data::Files;
 use crate::error::{Error, Result};
@@ -47,8 +46,6 @@ pub(crate) type Pairs = Vec<(String, String)>;
 pub(crate) struct Settings {
     pub passes: u64,
     pub batch_size: usize,
-    pub keep_best: Option<Criterion>,
-    pub patience: Option<u64>,
     /// The settings that every rank must agree on. Their size does not grow with the number of
     /// files.
     pub shared: Pairs,
@@ -93,8 +90,7 @@ impl Settings {
         let mut stored = shared.clone();
         stored.push((keys::USE_GPU.to_owned(), describe_gpus(options.gpus.as_ref())));
 
-        let mut settings =
-            Self { passes, batch_size, keep_best, patience, shared, stored, paths: Vec::new() };
+        let mut settings = Self { passes, batch_size, shared, stored, paths: Vec::new() };
         settings.record_path(keys::CONFIG, &options.model);
         if let Some(path) = &options.init_model {
             settings.record_path(keys::INIT_MODEL_PATH, path);
@@ -200,15 +196,8 @@ mod tests {
     fn a_host_that_rounds_otherwise_is_refused_unless_the_job_names_no_arithmetic() {
         let arithmetic = |name: &str| vec![(keys::ARITHMETIC.to_owned(), name.to_owned())];
         let shared = arithmetic("no fused multiply-add");
-        let ours = Settings {
-            passes: 1,
-            batch_size: 1,
-            keep_best: None,
-            patience: None,
-            shared,
-            stored: Vec::new(),
-            paths: Vec::new(),
-        };
+        let ours =
+            Settings { passes: 1, batch_size: 1, shared, stored: Vec::new(), paths: Vec::new() };
         let refusal = ours.check_published(&arithmetic("fused multiply-add")).unwrap_err();
         assert!(matches!(refusal, Error::OtherArithmetic { .. }), "{refusal}");
         ours.check_published(&[]).unwrap();

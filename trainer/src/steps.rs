@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use outrigger_pserver::{Client, Stats, Step};
+use outrigger_pserver::{Client, Stats, Step, Write};
 use serde::{Deserialize, Serialize};
 
 use crate::batch_source::BatchSource;
@@ -30,9 +30,34 @@ pub(crate) struct RankState {
     /// Rank 0's best pass so far, if the job keeps that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub best: Option<BestPass>,
-    /// Whether the previous step was the one in which rank 0 says if the job goes on.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub awaits_decision: bool,
+    /// How far the job is with the steps that choose among its passes.
+    #[serde(default, skip_serializing_if = "Stage::is_training")]
+    pub stage: Stage,
+}
+
+/// With `keep_best`, every pass but the last is followed by steps without samples. In each of them,
+/// rank 0 tells all ranks something through [`Step::has_more`].
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Stage {
+    #[default]
+    Training,
+    /// Each step carries a part of the pass's model, and says whether another part follows. A pass
+    /// that is not the best has one empty part.
+    StoringModel { parts_sent: u64 },
+    /// The previous step has said whether the job goes on. Only a job with `patience` takes that step.
+    Decided,
+}
+
+impl Stage {
+    fn is_training(&self) -> bool {
+        *self == Self::Training
+    }
+
+    /// Puts all of a worker's ranks at this stage.
+    pub fn enter(self, states: &mut [RankState]) {
+        states.iter_mut().for_each(|state| state.stage = self);
+    }
 }
 
 impl RankState {
@@ -50,6 +75,11 @@ impl RankState {
 
     pub fn passes_done(&self) -> u64 {
         self.position.pass
+    }
+
+    /// The best pass, if later passes have changed the weights.
+    pub fn earlier_best(&self) -> Option<&BestPass> {
+        self.best.as_ref().filter(|best| best.pass < self.passes_done())
     }
 }
 
@@ -152,29 +182,23 @@ impl TrainingLoop<'_> {
         Ok(())
     }
 
-    /// Takes a step with no samples, in which rank 0 tells all ranks whether the job `goes_on`.
-    pub fn send_decision(
+    /// Takes a step with no samples, which leads to `stage`. The worker's first rank pushes `write`
+    /// and `has_more`.
+    pub fn step_between_passes(
         &self,
         client: &mut Client,
         states: &mut [RankState],
-        goes_on: bool,
+        stage: Stage,
+        write: Option<Write>,
+        has_more: bool,
     ) -> Result<()> {
-        let mut pusher = Pusher::new(self.stop_request);
+        let (mut pusher, mut step) = (Pusher::new(self.stop_request), Step::default());
+        (step.writes, step.has_more) = (Vec::from_iter(write), has_more);
+        stage.enter(states);
         for state in states {
-            let mut step = Step::default();
-            (step.has_more, state.awaits_decision) = (goes_on, true);
-            pusher.push(client, step, state)?;
+            pusher.push(client, std::mem::take(&mut step), state)?;
         }
         pusher.stop_if_saved(client)
-    }
-
-    /// Whether the previous step has brought rank 0's decision to stop early.
-    pub fn must_stop_early(&self, client: &mut Client, states: &mut [RankState]) -> Result<bool> {
-        if !states[0].awaits_decision {
-            return Ok(false);
-        }
-        states.iter_mut().for_each(|state| state.awaits_decision = false);
-        Ok(!client.pull(&[])?.has_more)
     }
 
     /// Takes a step with no samples, or begins the next pass if no rank had any for the previous step.

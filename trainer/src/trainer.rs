@@ -27,7 +27,7 @@ use crate::options::{ObjectStore, Options};
 use crate::pinned_inputs::PinnedInputs;
 use crate::run_record::RunRecord;
 use crate::settings::Settings;
-use crate::weights::{LoadPlan, MissingParameter, StartingModel};
+use crate::weights::{LoadPlan, MissingParameter, StartingModel, best_model};
 
 /// The file in a rank's folder that holds the [`TrainingReport`] of a finished job.
 pub(crate) const REPORT_FILE_NAME: &str = "result.json";
@@ -311,14 +311,10 @@ impl Trainer {
         Self::load(self.options, self.model, self.folder, None, Some(job))
     }
 
-    /// Makes an existing `job` this rank's job, if its tables are those of the graph.
+    /// Makes an existing `job` this rank's job, if it has the right tables.
     fn adopt(&mut self, mut job: Job) -> Result<()> {
-        let tables = self
-            .graph
-            .parameters
-            .iter()
-            .map(|parameter| (&parameter.table.name, parameter.table.shape));
-        if !tables.eq(job.tables.iter().map(|table| (&table.name, table.shape))) {
+        let identity = |table: &Table| (table.name.clone(), table.shape);
+        if !self.tables().iter().map(identity).eq(job.tables.iter().map(identity)) {
             return Err(Error::Foreign { what: "tables" });
         }
         // The shards refuse a period that differs from theirs.
@@ -394,8 +390,8 @@ impl Trainer {
             .map(Some)
     }
 
-    /// Describes a new job to the shards: its tables, its checkpoint period and its settings.
-    fn new_job(&self) -> Job {
+    /// The tables of the graph's parameters, and with `keep_best` one for the best model.
+    fn tables(&self) -> Vec<Table> {
         let schedule = self.model.spec.schedule.as_ref().map(|spec| spec.for_job(self.steps()));
         let scheduled = |mut table: Table| {
             table.schedule = schedule.clone().unwrap_or_default();
@@ -403,7 +399,13 @@ impl Trainer {
         };
         let tables =
             self.graph.parameters.iter().map(|parameter| scheduled(parameter.table.clone()));
-        let mut job = Job::new(self.options.trainers.get(), tables.collect());
+        let keeps_best = self.model.spec.training.keep_best.is_some();
+        tables.chain(keeps_best.then(best_model::table)).collect()
+    }
+
+    /// Describes a new job to the shards: its tables, its checkpoint period and its settings.
+    fn new_job(&self) -> Job {
+        let mut job = Job::new(self.options.trainers.get(), self.tables());
         job.seed = self.options.seed;
         job.checkpoint_period = match self.options.checkpoint_period {
             Some(period) => Period::Exactly(period.get()),

@@ -111,6 +111,13 @@ impl From<Error> for ReadError {
     }
 }
 
+impl CheckpointHeader {
+    /// The state of `rank`, if this shard is the one that stores it.
+    pub fn state(&self, rank: u32) -> Option<&[u8]> {
+        self.states.iter().find(|state| state.rank == rank).map(|state| &state.bytes[..])
+    }
+}
+
 /// Writes a checkpoint's own file. It takes the snapshot by value and drops each dense chunk once
 /// that is written, so that a later update need not copy the chunk.
 pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io::Result<()> {

@@ -121,7 +121,8 @@ impl History {
                 }
             }
             TrainingEvent::Tested { pass, step, metrics } => {
-                self.add(step, EntryKind::Test { pass, metrics })
+                self.forget_test(pass);
+                self.add(step, EntryKind::Test { pass, metrics });
             }
             TrainingEvent::Recovered { step, cause } => {
                 if matches!(cause, Recovery::TrainerRestarted | Recovery::StartedOver) {
@@ -132,16 +133,22 @@ impl History {
         }
     }
 
-    /// Drops the entries that will be made again after going back to `step`. The test that follows
-    /// `step` is among them.
+    /// Drops the entries of the steps after `step`, which will be taken again. A test that follows
+    /// `step` stays, since it is repeated only if the checkpoint was written before it.
     fn forget_after(&mut self, step: u64) {
-        self.entries.retain(|entry| match entry.kind {
-            EntryKind::Training { .. } => entry.step <= step,
-            EntryKind::Test { .. } => entry.step < step,
-            EntryKind::Recovery { .. } => true,
-        });
+        self.entries
+            .retain(|entry| entry.step <= step || matches!(entry.kind, EntryKind::Recovery { .. }));
         self.file = None;
         self.clear_pending();
+    }
+
+    /// Drops the test of a pass that a restarted job has tested again.
+    fn forget_test(&mut self, repeated: u64) {
+        let is_repeated = |entry: &HistoryEntry| matches!(entry.kind, EntryKind::Test { pass, .. } if pass == repeated);
+        if let Some(index) = self.entries.iter().position(is_repeated) {
+            self.entries.remove(index);
+            self.file = None;
+        }
     }
 
     fn clear_pending(&mut self) {

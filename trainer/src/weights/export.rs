@@ -10,11 +10,13 @@ use serde::Serialize;
 use super::native::{Contents, TablesDescription};
 use super::output::OutputFile;
 use super::sources::{CheckpointSource, WeightSource};
-use super::{SavedModel, native, onnx, paddle};
+use super::{SavedModel, best_model, native, onnx, paddle};
+use crate::best_pass::BestPass;
 use crate::error::{Location, Result};
 use crate::folder;
 use crate::model::{Description, Graph, Parameter};
 use crate::option_names::SCALING;
+use crate::steps::RankState;
 
 /// The kinds of file that an [`Export`] writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -39,6 +41,12 @@ enum ExportSource {
         description: Description,
         graph: Graph,
     },
+    /// The last checkpoint of a job with `keep_best`, whose `best` pass was not its last.
+    EarlierPass {
+        checkpoint: Checkpoint,
+        graph: Graph,
+        best: BestPass,
+    },
     File(SavedModel),
     /// The checkpoints of a job that describes no model.
     Tables(Checkpoint),
@@ -56,10 +64,14 @@ pub struct Exported {
     pub steps: Option<u64>,
     /// Whether the job had finished. Only an export from checkpoints has it.
     pub finished: Option<bool>,
+    /// The pass that was exported, if a finished job had kept an earlier one than its last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best_pass: Option<u64>,
 }
 
 impl Export {
     /// Takes the newest step that all shards hold intact in these directories. The job may be running.
+    /// Of a finished job with `keep_best`, this takes the model that the job kept.
     pub fn from_checkpoints(directories: &[PathBuf]) -> Result<Self> {
         let checkpoint = Checkpoint::newest_in(directories)?;
         let (job, location) = (checkpoint.job(), &directories[0]);
@@ -73,6 +85,12 @@ impl Export {
             return Ok(Self(ExportSource::Tables(checkpoint)));
         }
         let (description, graph) = super::followed::model_of(job, location)?;
+        if checkpoint.is_finished()
+            && best_model::is_in(job)
+            && let Some(best) = RankState::decode(checkpoint.state(0))?.earlier_best().cloned()
+        {
+            return Ok(Self(ExportSource::EarlierPass { checkpoint, graph, best }));
+        }
         Ok(Self(ExportSource::Job { checkpoint, description, graph }))
     }
 
@@ -92,22 +110,29 @@ impl Export {
                     let mut source = CheckpointSource { checkpoint, order, output };
                     write_model(&mut source, description, graph, format, &output)
                 }
-                ExportSource::File(model) => {
-                    let (description, graph) = (model.description(), model.graph());
-                    write_model(&mut model.tables(), description, graph, format, &output)
+                ExportSource::EarlierPass { checkpoint, graph, best } => {
+                    let model = best_model::open(checkpoint, graph, best.file_bytes, output)?;
+                    convert(&model, format, &output)
                 }
+                ExportSource::File(model) => convert(model, format, &output),
                 ExportSource::Tables(checkpoint) => write_tables(checkpoint, format, output),
             }
         })?;
-        let checkpoint = match &self.0 {
+        let (steps, finished, best_pass) = match &self.0 {
             ExportSource::Job { checkpoint, .. } | ExportSource::Tables(checkpoint) => {
-                Some(checkpoint)
+                (Some(checkpoint.updates()), Some(checkpoint.is_finished()), None)
             }
-            ExportSource::File(_) => None,
+            ExportSource::EarlierPass { best, .. } => {
+                (Some(best.step), Some(true), Some(best.pass))
+            }
+            ExportSource::File(_) => (None, None, None),
         };
-        let steps = checkpoint.map(Checkpoint::updates);
-        Ok(Exported { format, bytes, steps, finished: checkpoint.map(Checkpoint::is_finished) })
+        Ok(Exported { format, bytes, steps, finished, best_pass })
     }
+}
+
+fn convert(model: &SavedModel, format: ExportFormat, output: &OutputFile<'_>) -> Result<u64> {
+    write_model(&mut model.tables(), model.description(), model.graph(), format, output)
 }
 
 fn write_model(

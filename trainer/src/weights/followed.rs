@@ -8,6 +8,7 @@ use outrigger_pserver::{Initializer, Job, LoadedCheckpoint, Shape, Table};
 use super::key_index::NO_ROW;
 use super::scoring::RowLookup;
 use super::tables::FoundRows;
+use super::{MODEL_NAME, best_model};
 use crate::error::{Location, Result};
 use crate::model::{Description, Graph};
 
@@ -27,18 +28,25 @@ impl JobModel {
             ));
         }
         let (description, graph) = model_of(checkpoint.job(), location)?;
+        if checkpoint.is_finished() && best_model::is_in(checkpoint.job()) {
+            tracing::warn!(
+                "the job has finished, and these are the weights of its last pass; the pass that \
+                 `keep_best` chose is in its {MODEL_NAME}, which outrigger export also writes"
+            );
+        }
         Ok(Self { description, graph, checkpoint })
     }
 }
 
-/// The model that a job describes, whose parameters must be the job's tables.
+/// The model that a job describes, whose parameters must be the job's tables, apart from the one
+/// for the best model.
 pub(super) fn model_of(job: &Job, location: &Path) -> Result<(Description, Graph)> {
     let description = Description::parse(&job.description, location)?;
     let graph = description.graph(location)?;
     let described = graph.parameters.iter().map(|parameter| &parameter.table);
     let identity = |table: &Table| (table.name.clone(), table.shape, table.init);
-    if job.seed != description.seed || !described.map(identity).eq(job.tables.iter().map(identity))
-    {
+    let stored = &job.tables[..job.tables.len() - usize::from(best_model::is_in(job))];
+    if job.seed != description.seed || !described.map(identity).eq(stored.iter().map(identity)) {
         return Err(Location::file(location).refuse(
             "its tables are not those of the model that it describes, so outrigger train did not write it",
         ));

@@ -4,6 +4,7 @@
 //! `paddle` or `onnx`. On the way in, the reader of one of the first two lists its tensors, and
 //! `start` loads them.
 
+pub(crate) mod best_model;
 mod export;
 mod followed;
 mod input;
@@ -35,7 +36,7 @@ pub(crate) use self::followed::JobModel;
 use self::input::InputFile;
 use self::native::{Contents, Safetensors};
 use self::output::OutputFile;
-pub(crate) use self::remote::{open as open_object, store_error, upload_model};
+pub(crate) use self::remote::upload_model;
 pub(crate) use self::saved::SavedModel;
 pub use self::scoring::ModelLocation;
 pub(crate) use self::scoring::ScoringModel;
@@ -78,12 +79,29 @@ pub(crate) fn save(
     folder: &Folder,
     path: &Path,
 ) -> Result<()> {
+    save_with(folder, path, |output| write_live(client, graph, description, output).map(drop))
+}
+
+/// Writes the job's present weights as safetensors, and returns the file's size.
+fn write_live(
+    client: &mut Client,
+    graph: &Graph,
+    description: &Description,
+    output: &OutputFile<'_>,
+) -> Result<u64> {
     let (parameters, seed) = (&graph.parameters, description.seed);
-    let mut source = LiveSource(client);
+    native::write(&mut LiveSource(client), parameters, seed, Contents::Model, description, output)
+}
+
+/// Has `write_model` fill a draft in `folder`, verifies the draft, and gives it the name `path`.
+fn save_with(
+    folder: &Folder,
+    path: &Path,
+    mut write_model: impl FnMut(&OutputFile<'_>) -> Result<()>,
+) -> Result<()> {
     folder::write_until_intact(|| {
         let draft = folder.draft()?;
-        let output = OutputFile::new(draft.as_file(), path);
-        native::write(&mut source, parameters, seed, Contents::Model, description, &output)?;
+        write_model(&OutputFile::new(draft.as_file(), path))?;
         verify(&draft)
             .and_then(|()| publish_in_new_folder(draft, path))
             .map_err(Error::storage(path))

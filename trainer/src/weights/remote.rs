@@ -32,13 +32,12 @@ pub fn open(url: &Path) -> Result<Arc<dyn StoredFile>> {
     }
 }
 
-/// Copies the model at `path` to the job's prefix, under the same name. The object appears whole or not at all.
+/// Copies the model at `path` to the job's prefix. The object appears whole or not at all.
 pub fn upload_model(path: &Path, store: &ObjectStore) -> Result<()> {
-    let name = &path.file_name().expect("a model is a file").to_string_lossy();
-    let url = &Path::new(&store.url).join(&**name);
+    let url = &Path::new(&store.url).join(MODEL_NAME);
     let prefix = outrigger_disk::open_url(&store.url).map_err(store_error("write", url))?;
     let copy = || {
-        let mut object = prefix.create(name)?;
+        let mut object = prefix.create(MODEL_NAME)?;
         io::copy(&mut File::open(path)?, &mut object)?;
         object.sync()
     };

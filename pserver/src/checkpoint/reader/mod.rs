@@ -141,6 +141,11 @@ impl Checkpoint {
         self.progress.is_last
     }
 
+    /// The state that `rank` pushed for this version, as in [`Resume::state`](crate::Resume::state).
+    pub fn state(&self, rank: u32) -> &[u8] {
+        self.shards.iter().find_map(|shard| shard.checkpoint.header.state(rank)).unwrap_or_default()
+    }
+
     /// The number of rows of a sparse table that have not expired. It is 0 for a dense table, or
     /// for an index that is out of range.
     pub fn row_count(&self, table: usize) -> u64 {

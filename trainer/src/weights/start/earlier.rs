@@ -6,7 +6,8 @@ use outrigger_pserver::{ColumnMap, Severity, WarmStart};
 
 use crate::error::{Error, Location, Result, quoted};
 use crate::model::{Description, Parameter};
-use crate::weights::MODEL_NAME;
+use crate::steps::RankState;
+use crate::weights::{MODEL_NAME, best_model};
 
 /// The checkpoints of an earlier job, opened as a starting model.
 pub struct EarlierJob {
@@ -19,7 +20,7 @@ pub struct EarlierJob {
 
 impl EarlierJob {
     pub fn open(directory: &Path) -> Result<Self> {
-        let checkpoints =
+        let mut checkpoints =
             WarmStart::open(&[directory]).map_err(|error| match error.severity() {
                 Severity::Usage if !outrigger_disk::is_url(directory) => Location::file(directory)
                     .refuse(format!(
@@ -35,6 +36,19 @@ impl EarlierJob {
         if let Some(description) = &description {
             for parameter in description.graph(directory)?.parameters {
                 shapes.push((parameter.table.name, parameter.shape));
+            }
+        }
+        if description.is_some() && best_model::is_in(checkpoints.job()) {
+            checkpoints.leave_out(best_model::TABLE_NAME);
+            let state = RankState::decode(checkpoints.state(0))?;
+            if let Some(best) = state.earlier_best().filter(|_| checkpoints.is_finished()) {
+                tracing::warn!(
+                    "{} continues from its last pass, {}, since only that has the optimizers' state; \
+                     to start from the weights of its best pass, {}, name its {MODEL_NAME}",
+                    Location::file(directory),
+                    state.passes_done(),
+                    best.pass
+                );
             }
         }
         Ok(Self { checkpoints, description, shapes })
@@ -66,6 +80,7 @@ impl EarlierJob {
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.checkpoints.job().tables.iter().map(|table| table.name.clone()).collect()
+        let names = self.checkpoints.job().tables.iter().map(|table| table.name.clone());
+        names.filter(|name| name != best_model::TABLE_NAME).collect()
     }
 }

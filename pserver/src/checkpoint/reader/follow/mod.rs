@@ -150,6 +150,11 @@ impl LoadedCheckpoint {
         self.progress.updates
     }
 
+    /// Whether this is the job's last version.
+    pub fn is_finished(&self) -> bool {
+        self.progress.is_last
+    }
+
     /// The bytes of row files and of checkpoints' own files that were read to load this version.
     pub fn bytes_read(&self) -> u64 {
         self.shards.iter().map(|shard| shard.bytes_read).sum()

@@ -4,7 +4,7 @@ mod columns;
 mod plan;
 mod source;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 pub use columns::{ColumnMap, ColumnSource};
@@ -30,6 +30,8 @@ pub struct WarmStart {
     shards: Vec<(ShardCheckpoint, DenseTables)>,
     /// The column maps by the index of the earlier table, each with the new table's shape.
     column_maps: BTreeMap<usize, (ColumnMap, Shape)>,
+    /// The names of the earlier tables that are not carried over.
+    left_out: BTreeSet<String>,
 }
 
 impl WarmStart {
@@ -61,7 +63,7 @@ impl WarmStart {
                 return Err(damaged(damage));
             }
         }
-        let earlier = Self { job, shards, column_maps: BTreeMap::new() };
+        let earlier = Self { job, shards, column_maps: BTreeMap::new(), left_out: BTreeSet::new() };
         let folder = folders[0].path();
         let id = earlier.id();
         if earlier.is_finished() {
@@ -96,8 +98,20 @@ impl WarmStart {
         &checkpoint.header
     }
 
-    fn is_finished(&self) -> bool {
+    /// Whether this is the earlier job's last version.
+    pub fn is_finished(&self) -> bool {
         self.first_header().progress.is_last
+    }
+
+    /// The state that `rank` pushed for this version, as in [`Resume::state`](crate::Resume::state).
+    pub fn state(&self, rank: u32) -> &[u8] {
+        self.shards.iter().find_map(|(shard, _)| shard.header.state(rank)).unwrap_or_default()
+    }
+
+    /// Starts the new job's table of this name afresh, even if the earlier job has one. Every rank
+    /// must leave out the same tables, also after a restart.
+    pub fn leave_out(&mut self, table: &str) {
+        self.left_out.insert(table.to_owned());
     }
 
     /// Carries a dense table into a new job whose matrix has different columns. The table is read
@@ -120,9 +134,10 @@ impl WarmStart {
         Ok(())
     }
 
-    /// The earlier table with this name, and its index.
+    /// The earlier table with this name, and its index, unless it is left out.
     fn find(&self, name: &str) -> Option<(usize, &Table)> {
-        self.job.tables.iter().enumerate().find(|(_, table)| table.name == name)
+        let found = self.job.tables.iter().enumerate().find(|(_, table)| table.name == name);
+        found.filter(|_| !self.left_out.contains(name))
     }
 
     /// The index of the earlier table that a new one continues, if any has its name.
