@@ -16,6 +16,10 @@ HIDDEN_VARIABLE_PREFIXES = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="where test_cuda.py puts its models [default: a GPU, if any]")
+
+
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch, tmp_path_factory):
     """Hides the developer's own variables and default token from every test."""

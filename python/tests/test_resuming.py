@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import random
 
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import outrigger
-from outrigger.torch import Embedding, Optimizer
+from outrigger.torch import Embedding, Optimizer, _generators
 from test_layers import refused, zeros
 from test_optimizer import KEY, step
 
@@ -536,3 +537,57 @@ def test_a_script_resumes_on_other_pservers_with_the_same_bits(pserver, tmp_path
     script = Script(**options)
     assert script.optimizer.steps > 4
     assert script.run(epochs_of_batches) == expected
+
+
+class TwoGpus:
+    """The generators of `torch.cuda`, which seeds them only when it is initialized."""
+
+    def __init__(self):
+        self.states = None
+
+    def is_available(self):
+        return True
+
+    def device_count(self):
+        return 2
+
+    def is_initialized(self):
+        return self.states is not None
+
+    def init(self):
+        self.states = self.states or [0, 0]
+
+    def get_rng_state_all(self):
+        return [torch.tensor([it]) for it in self.states]
+
+    def set_rng_state_all(self, states):
+        if self.states:
+            self.states = [int(it) for it in states]
+
+
+def test_every_gpus_generator_comes_back_before_the_script_has_used_a_gpu(tmp_path, monkeypatch):
+    def run(draws):
+        monkeypatch.setitem(_generators._DEVICE_MODULES, "cuda", gpus := TwoGpus())
+        with Optimizer([Embedding(1).weight], outrigger.SGD(1), save_dir=tmp_path) as optimizer:
+            gpus.init()
+            gpus.states[1] += draws
+            optimizer.step()
+        return gpus.states
+
+    assert (run(7), run(2)) == ([0, 7], [0, 9])
+
+
+def test_a_resumed_script_holds_no_second_copy_of_its_model(tmp_path):
+    def copies_in_each_step(count):
+        gc.collect()
+        model, found = nn.Sequential(Embedding(3), nn.Linear(3, 1231)), []
+        options = {"keep": {"model": model}, "save_dir": tmp_path, "saving_period_by_batches": 99}
+        with Optimizer(model[0].parameters(), outrigger.SGD(1), **options) as optimizer:
+            for _ in optimizer.remaining(range(count)):
+                tensors = (it for it in gc.get_objects() if type(it) is torch.Tensor)
+                found.append(sum(it.shape == (1231, 3) for it in tensors))
+                optimizer.step()
+        return found
+
+    copies_in_each_step(2)
+    assert copies_in_each_step(4) == [0, 0]

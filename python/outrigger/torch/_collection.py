@@ -67,13 +67,14 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[m
         ]
         lookups, heights = [it.lookup for it in bags], set(batch.sizes.values())
         is_one_matrix = len(heights) == 1 and features.inverse_indices_or_none() is None
+        device = weights[0].placement[0]
         if is_one_matrix and 0 not in heights and all(it.shape for it in lookups):
-            values = _lookup.run_side_by_side(lookups, *heights)
+            values = _lookup.run_side_by_side(lookups, heights.pop(), device)
         else:
-            values = self._join(bags, batch, features)
+            values = moved(self._join(bags, batch, features), device, torch.float32)
         return torchrec.KeyedTensor(
             keys=self._embedding_names,
-            values=moved(values, weights[0].placement[0], torch.float32),
+            values=values,
             length_per_key=self._lengths_per_embedding,
         )
 

@@ -174,7 +174,8 @@ def _sum_over_ranks(gradients: Sequence[SparseRows | None], group: Any, *, is_me
         sums = sums.view(-1, values.shape[1]) / (len(by_rank) if is_mean else 1)
         # Pushing its own rows gives the same mean, so a rank that only looks changes no bits.
         rows.own = rows.own or rows.like(rows.values) if is_mean else None
-        rows.keys, rows.values, rows.is_sorted = pooling.distinct(), sums, False
+        rows.keys, rows.is_sorted = pooling.distinct(), False
+        rows.values = sums.to(rows.values.device)
         rows.used = rows.before_use = None
 
 

@@ -42,7 +42,9 @@ def set_states(states: States, own: Mapping[str, Generator]) -> None:
     if "numpy" in states:
         np.random.set_state(states["numpy"])
     for name, module in _DEVICE_MODULES.items():
-        if name in states:
+        if name in states and module.is_available():
+            # Otherwise PyTorch would put this off, and then run an earlier `manual_seed` after it.
+            module.init()
             module.set_rng_state_all(states[name][: module.device_count()])
     for name, state in states.get("own", {}).items():
         if name in own:

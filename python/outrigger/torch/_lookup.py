@@ -1,7 +1,10 @@
 """Looks rows up, and passes their gradients through autograd.
 
-A lookup reads a row for each distinct key, and spreads or pools those rows into its output. That runs
-on the CPU in a fixed order, so it gives the same bits each time, also for a model on a GPU.
+A lookup reads a row for each distinct key, and spreads or pools those rows into its output. The sums
+of both passes run on the CPU in a fixed order, so a model on a GPU gets the same bits each time.
+
+A lookup's own node of the graph moves its output to the GPU. Autograd has one thread for the CPU and
+one for each GPU, and with nodes on both, their timing would decide the order in which gradients add up.
 """
 
 from collections.abc import Sequence
@@ -19,8 +22,23 @@ from outrigger._session import Session
 from outrigger.torch._gradient import RowGradient, rows_of
 from outrigger.torch._sparse_rows import PackedRows, SparseRows
 from outrigger.torch._table import EmbeddingTable, Reading
-from outrigger.torch._tensors import CPU, Floats, Keys, keys_of, moved, spaced_rows, values_of
+from outrigger.torch._tensors import (
+    CPU,
+    Floats,
+    Keys,
+    keys_of,
+    moved,
+    spaced_rows,
+    staged_values,
+    values_of,
+)
 from outrigger.torch._wrappers import uncompiled
+
+# When repeated keys make up more of an output than this, a GPU gets each row once and repeats it.
+_MAX_REPEATED_BYTES = 1 << 20
+# The number for mode="max" in `torch.embedding_bag`.
+_MAX_MODE = 2
+_BAD_OFFSETS = "offsets must start at 0, never fall, and end within the input"
 
 
 class HasTable(Protocol):
@@ -38,6 +56,8 @@ class Lookup:
     max_norm: float | None = None
     norm_type = 2.0
     scale_grad_by_freq = False
+    device = CPU
+    """Where the output goes."""
 
     pooling: _native.Pooling
     """This and `session` are set when the reading of the rows starts."""
@@ -64,6 +84,18 @@ class Lookup:
             if (is_long := norms > self.max_norm).any():
                 rows[is_long] *= (self.max_norm / (norms[is_long] + 1e-7))[:, None]
                 self.table.write(self.pooling.distinct()[is_long], rows[is_long])
+        if self.device == CPU:
+            return self._combined(flat)
+        _, keys, bags = self.wanted
+        repeated_bytes = len(keys) * self.table.width * flat.itemsize - flat.nbytes
+        if self.shape and not bags and repeated_bytes > _MAX_REPEATED_BYTES:
+            indices = torch.from_numpy(self.pooling.indices().reshape(self.shape[:-1]))
+            distinct = torch.from_numpy(flat.reshape(-1, self.table.width))
+            return functional.embedding(_on(self.device, indices), _on(self.device, distinct))
+        return _on(self.device, self._combined(flat))
+
+    def _combined(self, flat: Floats) -> torch.Tensor:
+        """The output, on the CPU."""
         if self.shape is None:
             return torch.from_numpy(flat.reshape(-1, self.table.width))
         if not self.pooling.is_identity():
@@ -79,6 +111,7 @@ class Lookup:
         """Turns the output's gradient into the weight's."""
         pooling, table = self.pooling, self.table
         _refuse_batched(values)
+        values = _on(CPU, values)
         has_padding = self.padding is not None and pooling.has_key(self.padding)
         is_plain = not (has_padding or self.scale_grad_by_freq or values.requires_grad)
         if is_plain and self.session and self.shape is not None:
@@ -97,6 +130,37 @@ class Lookup:
         return gradient_of_rows(values, keys[order], self.weight)
 
 
+class _MaxLookup(Lookup):
+    """Bags that take the maximum of each column. On a GPU, PyTorch would use atomics for those."""
+
+    def __init__(
+        self, weight: HasTable, keys: Keys, padding: int | None, bounds: NDArray[np.int64]
+    ) -> None:
+        super().__init__(weight, keys, padding, None, (bounds, padding, None, False))
+        self._bounds = bounds
+
+    def _combined(self, flat: Floats) -> torch.Tensor:
+        rows = super()._combined(flat)
+        indices, offsets, padding = _bag_arguments(self, self.pooling.indices(), self._bounds)
+        maxima, _, sizes, places = torch.embedding_bag(
+            rows, indices, offsets, False, _MAX_MODE, False, None, True, padding
+        )
+        self._is_filled, self._distinct = sizes[: len(maxima)] > 0, len(rows)
+        # For each bag that is not empty, the distinct row from which each column has come.
+        self._places = places[self._is_filled]
+        return maxima
+
+    def gradient(self, values: torch.Tensor) -> torch.Tensor:
+        _refuse_batched(values)
+        values = _on(CPU, values)[self._is_filled]
+        sums = values.new_zeros(self._distinct, self.table.width)
+        return super().gradient(sums.scatter_add_(0, self._places, values))
+
+
+def _on(device: torch.device, values: torch.Tensor) -> torch.Tensor:
+    return moved(values, device, values.dtype)
+
+
 def gradient_of_rows(values: torch.Tensor, keys: Keys, weight: HasTable) -> torch.Tensor:
     """The weight's gradient, from that of some rows. It takes `values`, whose keys must rise."""
     return _Scatter.apply(values, keys, weight)  # type: ignore[no-any-return, no-untyped-call]
@@ -109,14 +173,14 @@ def run(lookups: Sequence[Lookup]) -> tuple[torch.Tensor, ...]:
         return _look_up(lookups, reading, *[it.weight for it in lookups])  # type: ignore[no-any-return, no-untyped-call]
 
 
-def run_side_by_side(lookups: Sequence[Lookup], height: int) -> torch.Tensor:
+def run_side_by_side(lookups: Sequence[Lookup], height: int, device: torch.device) -> torch.Tensor:
     """The outputs of bags without options, pooled straight into one matrix of `height` rows.
 
     A lookup with more bags than that, as for features that share a table, continues to the right.
     """
-    reading = _start_reading(lookups)
+    reading, weights = _start_reading(lookups), [it.weight for it in lookups]
     with torch._C.DisableTorchFunctionSubclass():
-        return _LookUpSideBySide.apply(lookups, reading, height, *[it.weight for it in lookups])  # type: ignore[no-any-return, no-untyped-call]
+        return _LookUpSideBySide.apply(lookups, reading, (height, device), *weights)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _start_reading(lookups: Sequence[Lookup]) -> Reading:
@@ -155,16 +219,12 @@ def embedding(
 ) -> torch.Tensor:
     """`torch.nn.functional.embedding` for a table."""
     keys, (device, dtype) = keys_of(input), weight.placement
-    shape = (*input.shape, weight.table.width) if device == CPU else None
+    shape = (*input.shape, weight.table.width)
     lookup = Lookup(weight, keys, _padding_key(padding_idx, weight.table), shape)
     lookup.max_norm, lookup.norm_type = max_norm, norm_type
-    lookup.scale_grad_by_freq = scale_grad_by_freq
+    lookup.scale_grad_by_freq, lookup.device = scale_grad_by_freq, device
     [rows] = run([lookup])
-    if shape is not None:
-        return rows if dtype is torch.float32 else rows.to(dtype)
-    # Only distinct rows travel. Unlike `embedding`, indexing sums its gradient in a fixed order.
-    indices = torch.from_numpy(lookup.pooling.indices()).view(input.shape)
-    return moved(rows, device, dtype)[indices.to(device)]
+    return rows if dtype is torch.float32 else rows.to(dtype)
 
 
 def embedding_bag(
@@ -194,10 +254,12 @@ def embedding_bag(
     if per_sample_weights is not None and per_sample_weights.shape != input.shape:
         raise UsageError("per_sample_weights must have the shape of the input")
     bounds = _bounds(input, offsets, include_last_offset)
-    bags = Bags(weight, keys, bounds, mode, per_sample_weights, padding_idx)
+    device, dtype = weight.placement
+    bags = Bags(weight, keys, bounds, mode, per_sample_weights, padding_idx, device)
     bags.lookup.max_norm, bags.lookup.norm_type = max_norm, norm_type
     [rows] = run([bags.lookup])
-    return moved(bags.pooled(rows), *weight.placement)
+    pooled = bags.pooled(rows)
+    return pooled if dtype is torch.float32 else pooled.to(dtype)
 
 
 class Bags:
@@ -214,38 +276,56 @@ class Bags:
         mode: str,
         factors: torch.Tensor | None = None,
         padding_idx: int | None = None,
+        device: torch.device = CPU,
     ) -> None:
         if mode not in ("sum", "mean", "max"):
             raise UsageError(f"mode must be sum, mean or max, not {mode!r}")
-        self._bounds, self._mode, self._factors = bounds, mode, factors
-        padding = _padding_key(padding_idx, weight.table)
-        if mode == "max" or (factors is not None and factors.requires_grad):
-            # These are not linear in the rows alone, so PyTorch pools them.
+        # Factors that are trained need a gradient of their own, so PyTorch pools with those.
+        self._trained = factors if factors is not None and factors.requires_grad else None
+        self._bounds = bounds
+        padding, width = _padding_key(padding_idx, weight.table), weight.table.width
+        if mode == "max":
+            self.lookup: Lookup = _MaxLookup(weight, keys, padding, bounds)
+        elif self._trained is None:
+            plain = None if factors is None else staged_values(factors).reshape(-1)
+            options = bounds, padding, plain, mode == "mean"
+            self.lookup = Lookup(weight, keys, padding, (len(bounds) - 1, width), options)
+        elif device == CPU:
             self.lookup = Lookup(weight, keys, padding, None, (bounds, padding, None, False))
+        elif not len(bounds) or (np.diff(bounds) < 0).any() or bounds[-1] - bounds[0] > len(keys):
+            raise UsageError(_BAD_OFFSETS)
         else:
-            plain = None if factors is None else values_of(factors).reshape(-1)
-            shape = (len(bounds) - 1, weight.table.width)
-            self.lookup = Lookup(
-                weight, keys, padding, shape, (bounds, padding, plain, mode == "mean")
-            )
+            # With a row for each key, the GPU adds up no gradients of rows, and needs no atomics.
+            self.lookup = Lookup(weight, keys, padding, (len(keys), width))
+        self.lookup.device = device
 
     def pooled(self, rows: torch.Tensor) -> torch.Tensor:
         """Finishes the lookup's output."""
-        lookup, factors = self.lookup, self._factors
-        if lookup.shape is not None:
+        lookup, factors = self.lookup, self._trained
+        if factors is None:
             return rows
-        bounds = self._bounds - self._bounds[0]
-        end = int(bounds[-1])
-        padding = np.flatnonzero(lookup.pooling.distinct() == lookup.padding).tolist()
+        places = lookup.pooling.indices() if lookup.shape is None else np.arange(len(rows))
+        indices, offsets, padding = _bag_arguments(lookup, places, self._bounds)
         return functional.embedding_bag(
-            torch.from_numpy(lookup.pooling.indices())[:end],
+            _on(lookup.device, indices),
             rows,
-            torch.from_numpy(bounds),
-            mode=self._mode,
-            per_sample_weights=None if factors is None else factors.reshape(-1)[:end].to(rows),
+            _on(lookup.device, offsets),
+            mode="sum",
+            per_sample_weights=factors.reshape(-1)[: len(indices)].to(rows),
             include_last_offset=True,
-            padding_idx=padding[0] if padding else None,
+            padding_idx=padding,
         )
+
+
+def _bag_arguments(
+    lookup: Lookup, places: NDArray[np.int64], bounds: NDArray[np.int64]
+) -> tuple[torch.Tensor, torch.Tensor, int | None]:
+    """The input, offsets and `padding_idx` of PyTorch's bags, from the place of each key's row."""
+    (_, keys, _), padding = lookup.wanted, None
+    if lookup.padding is not None and (is_padding := keys == lookup.padding).any():
+        places[is_padding] = padding = int(places[is_padding.argmax()])
+    offsets = bounds - bounds[0]
+    return torch.from_numpy(places[: offsets[-1]]), torch.from_numpy(offsets), padding
 
 
 def _bounds(
@@ -259,7 +339,7 @@ def _bounds(
     if not include_last_offset:
         bounds = np.concatenate((bounds, input.shape))
     if len(bounds) and bounds[0]:
-        raise UsageError("offsets must start at 0, never fall, and end within the input")
+        raise UsageError(_BAD_OFFSETS)
     return bounds
 
 
@@ -299,13 +379,19 @@ _look_up = super(torch.autograd.Function, _LookUp).apply
 class _LookUpSideBySide(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, lookups: Sequence[Lookup], reading: Reading, height: int, *_: object
+        context: Any,
+        lookups: Sequence[Lookup],
+        reading: Reading,
+        output: tuple[int, torch.device],
+        *_: object,
     ) -> torch.Tensor:
         context.lookups = lookups
         context.set_materialize_grads(False)
+        height, device = output
         widths = [lookup.table.width for lookup in lookups]
         parts = list(zip(reading.poolings, reading.rows(), widths, strict=True))
-        return torch.from_numpy(_native.pool_side_by_side(parts, height).reshape(height, -1))
+        matrix = _native.pool_side_by_side(parts, height).reshape(height, -1)
+        return _on(device, torch.from_numpy(matrix))
 
     @staticmethod
     @uncompiled
@@ -315,6 +401,7 @@ class _LookUpSideBySide(torch.autograd.Function):
         if matrix is None:
             return None, None, None, *results
         _refuse_batched(matrix)
+        matrix = _on(CPU, matrix)
         height, is_plain, end = len(matrix), not matrix.requires_grad, 0
         parts: dict[int, tuple[_native.Pooling, int, int]] = {}
         for index, is_needed in enumerate(context.needs_input_grad[3:]):

@@ -23,7 +23,7 @@ from outrigger.torch._optimizer_state import Entries
 from outrigger.torch._rows import Rows
 from outrigger.torch._sparse_rows import PackedRows, SparseRows
 from outrigger.torch._table import SMALL_BYTES, USE_FILES
-from outrigger.torch._tensors import Floats, Keys, values_of
+from outrigger.torch._tensors import Floats, Keys, moved, staged_values, values_of
 from outrigger.torch._weight import Weight
 
 
@@ -85,10 +85,13 @@ class DenseParameter(_Parameter):
 
     def gradient(self, spec: OptimizerSpec) -> _native.Gradient | None:
         gradient = self.tensor.grad
-        return None if gradient is None else self.session.gradient(self.number, values_of(gradient))
+        if gradient is None:
+            return None
+        return self.session.gradient(self.number, staged_values(gradient))
 
     def take(self, pulled: Floats) -> None:
-        self._remote = torch.from_numpy(pulled).view(self._shape).to(self.tensor)
+        values = torch.from_numpy(pulled).view(self._shape)
+        self._remote = moved(values, self.tensor.device, self.tensor.dtype)
         with torch.no_grad():
             self.tensor.copy_(self._remote)
         self.pending_state = None
@@ -246,7 +249,7 @@ class TableParameter(_Parameter):
             keys, values = rows.keys, rows.values
         else:
             keys, values = rows.rows_to_push()
-        return native.gradient(native.route(keys), values_of(values).reshape(-1))
+        return native.gradient(native.route(keys), staged_values(values).reshape(-1))
 
     def state(self) -> Entries:
         if self.pending_state is not None:

@@ -45,15 +45,20 @@ def values_of(values: torch.Tensor) -> Floats:
         raise UsageError(f"weights and gradients must be real numbers, not {values.dtype}")
     if values.layout is not torch.strided:
         values = values.detach().to_dense()
-    if values.is_cuda:
-        # A copy into pinned memory is several times as fast as one into pageable memory.
-        values = torch.empty(values.shape, dtype=torch.float32, pin_memory=True).copy_(
-            values.detach()
-        )
-    elif values.dtype is not torch.float32:
+    if values.dtype is not torch.float32:
         values = values.detach().to(CPU, torch.float32)
     # PyTorch gathers a transposed or expanded tensor faster than NumPy does.
     return values.contiguous().numpy(force=True)
+
+
+def staged_values(values: torch.Tensor) -> Floats:
+    """`values_of`, for an array that is soon dropped. From a GPU it comes in pinned memory.
+
+    PyTorch never gives pinned memory back to the system, so a table's rows must not lie in it.
+    """
+    if values.is_cuda and values.is_floating_point() and values.layout is torch.strided:
+        values = moved(values.detach(), CPU, torch.float32)
+    return values_of(values)
 
 
 def spaced_rows(values: torch.Tensor) -> tuple[Floats, int]:
@@ -65,26 +70,24 @@ def spaced_rows(values: torch.Tensor) -> tuple[Floats, int]:
         (count, width), (stride, step) = values.shape, values.stride()
         if step == 1 and values.is_cpu:
             return values.as_strided([(count - 1) * stride + width], [1]).numpy(force=True), stride
-    return values_of(values).reshape(-1), values.shape[-1]
+    return staged_values(values).reshape(-1), values.shape[-1]
 
 
 def moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """`values.to(device, dtype)`. A copy to a GPU goes through pinned memory, and does not wait."""
+    """`values.to(device, dtype)`, through pinned memory between the CPU and a GPU.
+
+    A copy from a GPU has ended when this returns. A copy to a GPU may not have, but `values` may
+    change at once, and PyTorch does not reuse the pinned memory until that copy has ended.
+    """
     if device == CPU and values.is_cpu and values.dtype is dtype:
         return values
     if device.type == "cuda" and values.is_cpu:
-        return _Upload.apply(values, device).to(dtype)  # type: ignore[no-any-return, no-untyped-call]
+        return _pinned_copy(values).to(device, non_blocking=True).to(dtype)
+    if device == CPU and values.is_cuda:
+        return _pinned_copy(values.to(dtype))
     return values.to(device, dtype)
 
 
-class _Upload(torch.autograd.Function):
-    """Copies a tensor to a GPU, and its gradient back, through pinned memory."""
-
-    @staticmethod
-    def forward(context: object, values: torch.Tensor, device: torch.device) -> torch.Tensor:
-        return values.pin_memory().to(device, non_blocking=True)
-
-    @staticmethod
-    def backward(context: object, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        [gradient] = gradients
-        return torch.empty_like(gradient, device=CPU, pin_memory=True).copy_(gradient), None
+def _pinned_copy(values: torch.Tensor) -> torch.Tensor:
+    # The device is named, since a script may have made a GPU the default one.
+    return torch.empty(values.shape, dtype=values.dtype, device=CPU, pin_memory=True).copy_(values)

@@ -129,7 +129,9 @@ class Weight(torch.Tensor):
         attached = {
             name: it for name, it in vars(self).items() if name not in Weight.__annotations__
         }
-        return *self.placement, self.requires_grad, attached
+        # An empty tensor names the device, so that `map_location` applies to it.
+        on_device = torch.empty(0, device=self.placement[0])
+        return on_device, self.placement[1], self.requires_grad, attached
 
     @_wrappers.uncompiled
     def __getitem__(self, index: Any) -> Any:
@@ -227,13 +229,15 @@ def _is_long(index: object, weight: Weight) -> bool:
 
 def _rebuild(
     table: EmbeddingTable,
-    device: torch.device,
+    device: torch.Tensor | torch.device,
     dtype: torch.dtype,
     requires_grad: bool,
     attached: dict[str, Any],
 ) -> torch.Tensor:
-    # A pickle that was saved from a GPU also loads without one.
-    if device.type == "cuda" and not torch.cuda.is_available():
+    """`device` is a tensor on the device, or in an earlier release's pickle the device itself."""
+    if isinstance(device, torch.Tensor):
+        device = device.device
+    elif device.type == "cuda" and not torch.cuda.is_available():
         device = torch.device("cpu")
     weight = Weight(Span(table, dtype), device)
     vars(weight).update(attached)
