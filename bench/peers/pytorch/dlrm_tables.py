@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 import torchrec
 
+from dlrm_ids import BATCH, BATCHES, ROWS, TABLES, WIDTH, draw_batches
 from stepping import print_times
 
-TABLES, ROWS, WIDTH, BATCH = 26, 100_000, 16, 2048
-RATE, EPSILON, ZIPF_EXPONENT, BATCHES = 0.01, 1e-8, 1.05, 64
+RATE, EPSILON = 0.01, 1e-8
 NAMES = [f"f{number}" for number in range(TABLES)]
 LENGTHS, OFFSETS = torch.ones(TABLES * BATCH, dtype=torch.int64), torch.arange(TABLES * BATCH + 1)
 
@@ -75,15 +75,6 @@ def on_pservers(flags: argparse.Namespace) -> Model:
 
     loop = optimizer.lookahead if flags.lookahead else iter
     return Model(lambda ids: tables(jagged(ids)).values(), step, loop)
-
-
-def draw_batches() -> list[torch.Tensor]:
-    """Each batch has its ids table by table. The frequent ids lie all over a table."""
-    torch.manual_seed(0)
-    chances = torch.arange(1.0, ROWS + 1) ** -ZIPF_EXPONENT
-    ranks = chances.multinomial(TABLES * BATCHES * BATCH, replacement=True).view(TABLES, -1)
-    ids = torch.stack([torch.randperm(ROWS)[each] for each in ranks])
-    return [batch.flatten() for batch in ids.split(BATCH, dim=1)]
 
 
 def main() -> None:
