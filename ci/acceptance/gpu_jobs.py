@@ -54,8 +54,9 @@ def whole_alexnet(host: Host, _: Cluster) -> None:
 def pytorch_tables(host: Host, _: Cluster) -> None:
     if not host.has_gpu:
         return print("skipped: PyTorch's CUDA tensors, which need a GPU")
-    result = host.python("pytest", "-m", "pytest", "-q", "python/tests/test_cuda.py")
-    check(f"our PyTorch tables with CUDA tensors: {result}", "skipped" not in result)
+    flags = ["-q", "--tb=short", "--device=cuda", "python/tests/test_cuda.py"]
+    result = host.python("pytest", "-m", "pytest", *flags)
+    check(f"our PyTorch tables with CUDA tensors: {result}", "passed" in result)
 
 
 def keeps_its_bits(cluster: Cluster, name: str, flags: Flags, kills: tuple[int, int]) -> None:
