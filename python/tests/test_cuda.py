@@ -28,15 +28,16 @@ from processes import SCRIPTS
 ROWS, WIDTH = 40, 8
 # PyTorch's sums on a GPU have another order than ours.
 assert_near = functools.partial(assert_close, atol=1e-4, rtol=1e-4)
+pytestmark = pytest.mark.skipif(
+    "not (config.getoption('--device') or torch.cuda.is_available())",
+    reason="PyTorch finds no GPU; --device=cpu runs these tests on the CPU",
+)
 
 
 @pytest.fixture(autouse=True)
 def device(request):
-    name = request.config.getoption("--device")
-    if name is None and not torch.cuda.is_available():
-        pytest.skip("PyTorch finds no GPU; --device=cpu runs these tests on the CPU")
     torch.manual_seed(0)
-    return torch.empty(0, device=name or "cuda").device
+    return torch.empty(0, device=request.config.getoption("--device") or "cuda").device
 
 
 @pytest.fixture
