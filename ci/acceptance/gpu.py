@@ -28,7 +28,6 @@ from harness import Cluster, Failed
 # On a GPU, the checks that run side by side and those that run alone take at most 570 s together.
 SHARED_SECONDS = 240
 STAND_IN_SECONDS = 600
-CORES_FOR_A_CHECK = 2
 
 
 @dataclass
@@ -128,7 +127,6 @@ class Runner:
             self.kill(group)
 
     def keep_logs(self, name: str) -> None:
-        shutil.rmtree(self.flags.logs / name, ignore_errors=True)
         for log in (self.scratch / name).rglob("*.log"):
             kept = self.flags.logs / log.relative_to(self.scratch)
             kept.parent.mkdir(parents=True, exist_ok=True)
@@ -143,7 +141,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     flags.logs.mkdir(parents=True, exist_ok=True)
     names = list(dict.fromkeys(flags.only))
-    threads = max(1, len(os.sched_getaffinity(0)) // CORES_FOR_A_CHECK)
+    # The stand-in computes on the CPU, so there the checks take turns.
+    threads = 1 if flags.stand_in else len(names)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         ThreadPoolExecutor(threads) as pool,

@@ -42,7 +42,7 @@ def failures(cluster: Cluster) -> None:
         for function in ("cuInit", "cuMemAlloc_v2", "cuCtxSynchronize", "cuEventSynchronize")
     }
     for function, trainer in hung.items():
-        expect_error(trainer, rf"(GPU \d|the NVIDIA driver) has not answered {function} for 6s", 1)
+        expect_error(trainer, rf"the NVIDIA driver has not finished {function}.* in 6s", 1)
 
 
 def copies(host: Host, cluster: Cluster) -> None:
@@ -75,7 +75,10 @@ def convolutions(cluster: Cluster) -> None:
         found, _ = trained(cluster, flags, {"STAND_IN_REFUSED": PRODUCT, **how})
         check(f"a refused convolution takes the next algorithm, with {how}", found == right)
     broken = {"STAND_IN_REFUSED": PRODUCT, "STAND_IN_REFUSAL": "3009"}
-    refused(cluster, flags, broken, rf"{NEEDS}cuDNN cannot do .*\(3009\)")
+    first = cluster.start("repaired/broken", [*flags, *GPU], broken)
+    expect_error(first, rf"{NEEDS}cuDNN cannot do .*\(3009\)")
+    second = cluster.start("repaired/new", [*flags, *GPU], {"STAND_IN_CUDNN_MINOR": "20"})
+    check("another cuDNN may replace one that never worked", second.report()["steps"] == 4)
 
     trainers, _ = start_job(cluster, "refused", (1, 2), [*flags, *GPU])
     trainers[1].kill()
@@ -90,13 +93,14 @@ def dealing(cluster: Cluster) -> None:
     cases = [
         (["--num_trainers=2"], ["0", "1"]),
         (["--num_trainers=2", "--trainer_count=2", "--gpu_id=1"], ["1,2", "3,4"]),
+        (["--num_trainers=2", "--num_workers=1", "--trainer_count=1", "--gpu_id=3,1"], ["3"]),
         (["--num_trainers=3", "--gpu_id=4,2"], ["4", "2", "4"]),
     ]
     for flags, expected in cases:
         command = ["launch", *small_convnet(cluster)[1:], *GPU, *flags]
         node = cluster.start(f"{next(FOLDERS)}/launch", command, {"STAND_IN_GPUS": "5"})
         node.report()
-        found = sorted(re.findall(r"(trainer.\d).*the layers run on GPU ([\d,]+),", node.log()))
+        found = sorted(re.findall(r"(trainer.\d).*the layers run on GPU ([\d,]+) ", node.log()))
         check(
             f"launch {' '.join(flags)} gives its trainers the GPUs {expected}",
             [gpus for _, gpus in found] == expected

@@ -73,12 +73,14 @@ class Host:
         return {**self.inherited, "LD_LIBRARY_PATH": ":".join(search)}
 
     def has_another(self, file: str) -> bool:
-        """Whether a process finds the library `file` even without ours."""
-        command = [sys.executable, "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", file]
+        """Whether a trainer finds something in place of `file`, such as its other version of CUDA."""
+        program = [sys.executable, "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])"]
+        names = {re.sub(r"\.1[23]$", version, file) for version in (".12", ".13")}
         variables = self.variables(without=file)
-        return not subprocess.run(
-            command, env=variables, capture_output=True, check=False
-        ).returncode
+        return any(
+            subprocess.call([*program, name], env=variables, stderr=subprocess.DEVNULL) == 0
+            for name in names
+        )
 
     def output_of(self, log: str, command: Sequence[object], variables: Mapping[str, str]) -> str:
         """Runs a program that must succeed. Its output goes to a log while it runs."""

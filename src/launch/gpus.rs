@@ -13,7 +13,9 @@ pub fn deal(
     is_json: bool,
 ) -> Result<Vec<Vec<u32>>, Failure> {
     let flags = &forwarded.gpu;
-    if trainers < 2 || !flags.use_gpu {
+    let each = forwarded.given("trainer_count").map(NonZeroUsize::get);
+    // A lone trainer takes a whole list, as it does without `launch`, unless it is told how many to take.
+    if !flags.use_gpu || (trainers < 2 && (each.is_none() || flags.gpu_id.len() == 1)) {
         return Ok(Vec::new());
     }
     flags.exit_on_hang(is_json)?;
@@ -21,7 +23,7 @@ pub fn deal(
         [first] => (first.into()..outrigger_trainer::count_gpus()?).collect(),
         ref ids => ids.iter().copied().map(u32::from).collect(),
     };
-    let each = forwarded.given("trainer_count").map_or(1, NonZeroUsize::get);
+    let each = each.unwrap_or(1);
     if (each..each * trainers).contains(&available.len()) {
         tracing::warn!(
             "this node's {trainers} trainers take {each} GPU(s) each, but it has only {}, so some share",

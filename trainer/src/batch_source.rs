@@ -173,7 +173,7 @@ impl BatchGroup {
                 return false;
             }
             let is_end = prepared.ends_pass;
-            bytes += prepared.batch.bytes();
+            bytes += prepared.batch.bytes() + prepared.pooled_numbers.len();
             self.batches.push(prepared);
             if is_end {
                 return false;

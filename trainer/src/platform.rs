@@ -20,22 +20,26 @@ pub(crate) struct Platform(pub BTreeMap<String, String>);
 
 impl Platform {
     /// Checks that this platform is the one in the rank's folder and in its `checkpointed` states,
-    /// unless the user `accepts_change`. Then stores it in the folder.
-    pub fn bind(
+    /// unless the user `accepts_change`.
+    pub fn check(
         &self,
         folder: &Folder,
         checkpointed: impl Iterator<Item = Self>,
         accepts_change: bool,
     ) -> Result<()> {
-        let in_folder = folder.read_json::<Self>(FILE_NAME)?;
-        let mut earlier = in_folder.iter().cloned().chain(checkpointed);
+        let mut earlier = folder.read_json(FILE_NAME)?.into_iter().chain(checkpointed);
         if let Some(change) = earlier.find_map(|earlier| self.change_since(&earlier)) {
             if !accepts_change {
                 return Err(Error::OtherGpus { change });
             }
             tracing::warn!("{change}, so the model will differ from an undisturbed run's");
         }
-        if in_folder.unwrap_or_default() != *self {
+        Ok(())
+    }
+
+    /// Stores this platform in the rank's folder. The CPU needs no file.
+    pub fn store(&self, folder: &Folder) -> Result<()> {
+        if folder.read_json::<Self>(FILE_NAME)?.unwrap_or_default() != *self {
             folder.write_json(FILE_NAME, self)?;
         }
         Ok(())

@@ -38,8 +38,10 @@ impl Trainer {
         let resume = client.join(&self.job)?;
         assert_eq!(client.ranks(), self.options.ranks());
         let states = RankState::of_each_rank(&resume)?;
-        let platforms = states.iter().filter_map(|state| state.platform.clone());
-        engine.platform.bind(&self.folder, platforms, self.options.allows_other_gpus)?;
+        if !resume.finished {
+            let platforms = states.iter().filter_map(|state| state.platform.clone());
+            engine.platform.check(&self.folder, platforms, self.options.allows_other_gpus)?;
+        }
         if let Some(pinned) = &states[0].own_files
             && let Some((train_set, files)) = self.reread_own_files(pinned)?
         {
@@ -168,6 +170,7 @@ impl JobRunner<'_> {
             seed: options.seed,
             clip_norm: model.spec.regularization.clip_norm.map(|limit| limit.0),
             looks_ahead: options.looks_ahead,
+            folder_for_platform: Some(&self.trainer.folder),
             reported: self.client.stats(),
         };
         let keeps_best = model.spec.training.keep_best.is_some();

@@ -165,6 +165,10 @@ impl Settings {
                 ours: value.clone(),
             });
         }
+        if name == keys::USE_GPU {
+            let change = format!("{job} has {name} {}, but this run has {value}", theirs(name));
+            return Err(Error::OtherGpus { change });
+        }
         Err(Error::OtherJob {
             job,
             setting: name.clone(),

@@ -16,6 +16,7 @@ use crate::data::{PinnedFile, Position};
 use crate::engine::{Engine, StepBatches};
 use crate::error::{Error, Result};
 use crate::event::{Progress, Recovery, TrainingEvent};
+use crate::folder::Folder;
 use crate::json::to_json;
 use crate::platform::Platform;
 
@@ -100,6 +101,9 @@ pub(crate) struct TrainingLoop<'a> {
     pub clip_norm: Option<f32>,
     /// Whether each batch's rows are pulled a step ahead. The result is the same either way.
     pub looks_ahead: bool,
+    /// The rank's folder, until the first gradient is computed and the platform is stored there. A
+    /// platform that never worked can thus be replaced freely.
+    pub folder_for_platform: Option<&'a Folder>,
     /// Once this is set, the loop asks for a checkpoint, and ends when that is on every shard.
     pub stop_request: &'a AtomicBool,
     /// The client's counters at the time when recoveries were last reported.
@@ -157,6 +161,9 @@ impl TrainingLoop<'_> {
                         self.seed,
                         self.clip_norm,
                     )?;
+                    if let Some(folder) = self.folder_for_platform.take() {
+                        engine.platform.store(folder)?;
+                    }
                     let computed_at = Instant::now();
                     pusher.push(client, Step::update(output.gradients, samples), state)?;
                     (step, loss) = (output.step, loss + output.loss);

@@ -49,7 +49,7 @@ impl<'a> Network<'a> {
         }
         let platform = platform::describe(&contexts, gpus.uses_tf32, devices[0].has_dnn())?;
         let ids = Vec::from_iter(gpus.ids.iter().map(u32::to_string)).join(",");
-        tracing::info!("the layers run on GPU {ids}, with {platform}");
+        tracing::info!("the layers run on GPU {ids} ({platform})");
 
         let mut is_used = vec![false; graph.parameters.len()];
         let mut tables_completed_by = Vec::new();

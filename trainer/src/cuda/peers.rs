@@ -15,7 +15,7 @@ const TEST_LEN: usize = 1 << 20;
 pub(super) fn connect(first: &Device, second: &Device) -> Result<()> {
     let (one, other) = (first.context, second.context);
     let are_copies_right = |seed| {
-        Ok::<_, Error>(is_copied(first, second, seed)? && is_copied(second, first, seed + 1)?)
+        Ok::<_, Error>(test_copy(first, second, seed)? && test_copy(second, first, seed + 1)?)
     };
     one.set_peer_access(other, true)?;
     other.set_peer_access(one, true)?;
@@ -38,9 +38,9 @@ pub(super) fn connect(first: &Device, second: &Device) -> Result<()> {
     Ok(())
 }
 
-/// Whether a pattern survives the copy. Each `seed` gives another pattern, so that memory which an
-/// earlier test has filled cannot pass for a copy.
-fn is_copied(from: &Device, to: &Device, seed: u32) -> Result<bool> {
+/// Copies a pattern, and returns whether it has arrived unchanged. Each `seed` gives another pattern,
+/// so that memory which an earlier test has filled cannot pass for a copy.
+fn test_copy(from: &Device, to: &Device, seed: u32) -> Result<bool> {
     let start = (from.context.id << 16) ^ (to.context.id << 8) ^ seed;
     let word = |index: u32| start.wrapping_add(index.wrapping_mul(0x9e37_79b9));
     let pattern = Vec::from_iter((0..TEST_LEN as u32).map(word));

@@ -25,8 +25,8 @@ use crate::error::{Error, Result};
 use crate::model::{Conv, Image};
 use crate::option_names::{BATCH_SIZE, SAVE_DIR};
 
-/// If the preferred algorithm needs a larger workspace, it is passed over. The amount of free memory
-/// never decides, since it differs from run to run.
+/// An algorithm that needs a larger workspace is taken only if there is no other. The amount of free
+/// memory never decides, since it differs from run to run.
 const MAX_WORKSPACE: usize = 1 << 30;
 
 /// The algorithms that are tried in turn if cuDNN refuses the preferred one.
@@ -43,8 +43,8 @@ const FALLBACKS: [ConvAlgorithm; 5] = [
 pub enum ConvAlgorithm {
     /// An implicit matrix product, which takes all but extreme shapes.
     ImplicitGemm,
-    /// The same without a table of indices. Its backward passes add with atomics, so those of
-    /// `ImplicitGemm` stand in for them.
+    /// An implicit matrix product without a precomputed table of indices. Its backward passes add
+    /// with atomics, so those of `ImplicitGemm` are used in their place.
     PlainImplicitGemm,
     Fft,
     TiledFft,
@@ -343,10 +343,9 @@ impl Dnn {
             return launch(algorithm, bytes)?.map_err(|it| it.into_gpu_error(self.context.id));
         }
         let mut first_refusal = None;
-        let fallbacks = FALLBACKS.map(|algorithm| (algorithm, usize::MAX));
-        for (algorithm, limit) in
-            [(convolution.preferred, MAX_WORKSPACE)].into_iter().chain(fallbacks)
-        {
+        let within_limit = [convolution.preferred].into_iter().chain(FALLBACKS);
+        let within_limit = within_limit.map(|algorithm| (algorithm, MAX_WORKSPACE));
+        for (algorithm, limit) in within_limit.chain(FALLBACKS.map(|it| (it, usize::MAX))) {
             let mut bytes = 0;
             // cuDNN may name a workspace for a shape that it refuses only when asked to run it.
             let outcome = match self.try_call(|| workspace_size(algorithm, &mut bytes))? {
@@ -371,7 +370,7 @@ impl Dnn {
             "cuDNN has no deterministic algorithm for {pass} of {}: {}; use smaller pictures or \
              a lower {BATCH_SIZE}, with a new {SAVE_DIR}",
             convolution.description,
-            first_refusal.expect("a fallback has no limit"),
+            first_refusal.expect("the last tries have no limit"),
         );
         Err(Error::NoCuda { problem })
     }

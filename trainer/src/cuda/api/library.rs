@@ -69,7 +69,8 @@ pub fn cublas() -> &'static Library {
         opened: OnceLock::new(),
         describe: |library, status| describe_with(library, "cublasGetStatusString", status),
         out_of_memory: 3,
-        bad_installation: &[8],
+        // cuBLAS cannot start, or does not support the GPU.
+        bad_installation: &[1, 8],
         // An invalid value, and an unsupported case.
         refusals: &[7..8, 15..16],
     };
@@ -83,8 +84,8 @@ pub fn cudnn() -> &'static Library {
         opened: OnceLock::new(),
         describe: |library, status| describe_with(library, "cudnnGetErrorString", status),
         out_of_memory: 4004,
-        // A part of cuDNN, the driver or the GPU is missing or of another version.
-        bad_installation: &[1002, 1008, 3005, 3006, 3007, 3008, 3009],
+        // cuDNN cannot start, or a part of it, the driver or the GPU is missing or of another version.
+        bad_installation: &[1001, 1002, 1008, 3005, 3006, 3007, 3008, 3009],
         // Bad parameters, and unsupported cases.
         refusals: &[2000..3000, 3000..4000],
     };
@@ -206,9 +207,14 @@ impl CallError {
             Some(status) if status == self.library.out_of_memory => {
                 Error::GpuMemory { gpu, need: self.function.to_owned() }
             }
-            Some(status)
-                if !self.is_refusal() && !self.library.bad_installation.contains(&status) =>
-            {
+            Some(_) if self.is_refusal() => {
+                let Self { library: Library { name, .. }, function, text, .. } = self;
+                let problem = format!(
+                    "{name} refuses a layer's shape in {function}: {text}; make the layers or the batch smaller"
+                );
+                Error::NoCuda { problem }
+            }
+            Some(status) if !self.library.bad_installation.contains(&status) => {
                 Error::Gpu { gpu, cause: format!("{}: {}", self.function, self.text) }
             }
             _ => self.into_setup_error(),

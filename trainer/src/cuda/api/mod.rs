@@ -18,7 +18,7 @@ macro_rules! call {
         match *ADDRESS.get_or_init(|| library.find(name)) {
             Some(address) => {
                 let function = signature.at(address);
-                let status = $crate::cuda::api::watchdog::watch(name, || function($($argument),*));
+                let status = $crate::cuda::api::watchdog::watch(library.name, name, || function($($argument),*));
                 library.check(name, status)
             }
             None => Err(CallError::missing(library, name)),

@@ -27,6 +27,7 @@ thread_local! {
 #[derive(Clone, Copy)]
 struct RunningCall {
     thread: ThreadId,
+    library: &'static str,
     function: &'static str,
     gpu: Option<u32>,
     /// The number of checks that have found this call running.
@@ -37,10 +38,10 @@ fn running() -> MutexGuard<'static, Vec<RunningCall>> {
     RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs `call`, which calls `function`, where the watchdog can see it.
-pub fn watch<T>(function: &'static str, call: impl FnOnce() -> T) -> T {
+/// Runs `call`, which calls `function` of `library`, where the watchdog can see it.
+pub fn watch<T>(library: &'static str, function: &'static str, call: impl FnOnce() -> T) -> T {
     let thread = thread::current().id();
-    running().push(RunningCall { thread, function, gpu: CURRENT_GPU.get(), checks: 0 });
+    running().push(RunningCall { thread, library, function, gpu: CURRENT_GPU.get(), checks: 0 });
     let result = call();
     running().retain(|call| call.thread != thread);
     result
@@ -53,7 +54,7 @@ pub fn watch_gpus(
     give_up: impl FnOnce(Failure) + Send + 'static,
 ) -> Result<(), Failure> {
     threads::spawn("GPU watchdog", move || {
-        let RunningCall { function, gpu, .. } = loop {
+        let RunningCall { library, function, gpu, .. } = loop {
             thread::sleep(timeout / CHECKS);
             let mut calls = running();
             calls.iter_mut().for_each(|call| call.checks += 1);
@@ -61,9 +62,9 @@ pub fn watch_gpus(
                 break stuck;
             }
         };
-        let device = gpu.map_or("the NVIDIA driver".to_owned(), |id| format!("GPU {id}"));
+        let for_gpu = gpu.map_or(String::new(), |id| format!(" for GPU {id}"));
         give_up(Failure::timeout(format_args!(
-            "{device} has not answered {function} for {timeout:.0?}; check it with nvidia-smi and \
+            "{library} has not finished {function}{for_gpu} in {timeout:.0?}; check nvidia-smi and \
              run the same command again, or raise {GPU_TIMEOUT}"
         )));
     })?;

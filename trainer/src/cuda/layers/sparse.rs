@@ -80,8 +80,8 @@ struct Chunks {
 }
 
 impl Chunks {
-    /// Cuts the rows with these `starts`. A row's chunks depend on its length alone, and are about
-    /// as many as they are long, which keeps both rounds of sums short.
+    /// Cuts the rows with these `starts`. A row's chunks depend on its length alone. A long row of
+    /// n entries gets about √n chunks of √n entries, which keeps both rounds of sums short.
     fn cut(&mut self, starts: &[u32]) {
         self.starts.clear();
         self.first_of_row.clear();
