@@ -17,6 +17,9 @@ use crate::refusal::Refusal;
 
 /// The most pending connections, unless more may be admitted. A new one closes the oldest.
 const MAX_PENDING: usize = 1024;
+/// After a connection has found the queue full, its next request waits until this time has passed.
+/// Otherwise the callers that try again at once would take the cores from the scoring threads.
+const PAUSE_AFTER_FULL_QUEUE: Duration = Duration::from_millis(100);
 
 /// All the open connections.
 pub struct Connections {
@@ -46,6 +49,7 @@ struct State {
     is_admitted: bool,
     /// When the last answer was ready, or `None` while a request is being worked on.
     idle_since: Option<Instant>,
+    paused_until: Option<Instant>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -71,7 +75,8 @@ impl Connections {
         table.next_id += 1;
         table.pending.insert(id, evicted.clone());
         self.open.inc();
-        let state = Mutex::new(State { is_admitted: false, idle_since: Some(Instant::now()) });
+        let idle_since = Some(Instant::now());
+        let state = Mutex::new(State { is_admitted: false, idle_since, paused_until: None });
         Connection { all: self.clone(), id, evicted, state }
     }
 }
@@ -90,6 +95,19 @@ impl Connection {
             state.is_admitted = true;
         }
         Ok(())
+    }
+
+    /// Delays the connection's next request, since this one has found the queue full.
+    pub fn pause(&self) {
+        lock(&self.state).paused_until = Some(Instant::now() + PAUSE_AFTER_FULL_QUEUE);
+    }
+
+    /// Waits for the end of a [pause](Self::pause), if there is one.
+    pub async fn resumed(&self) {
+        let paused_until = lock(&self.state).paused_until.take();
+        if let Some(end) = paused_until {
+            sleep_until(end).await;
+        }
     }
 
     /// Awaits `work`, during which the connection does not count as idle.

@@ -60,7 +60,10 @@ impl Follower {
             match self.poll() {
                 Ok(Some(checkpoint)) => {
                     let (step, bytes) = (checkpoint.updates(), checkpoint.bytes_read());
-                    let snapshot = match Snapshot::of_checkpoint(checkpoint, &self.location) {
+                    let previous = self.current.get();
+                    let loaded =
+                        Snapshot::of_checkpoint(checkpoint, &self.location, previous.as_deref());
+                    let snapshot = match loaded {
                         Ok(snapshot) => snapshot,
                         Err(failure) => return failure,
                     };

@@ -64,18 +64,22 @@ impl Queue {
         Ok(Self { workers, places: Arc::new(Semaphore::new(places)) })
     }
 
-    /// Gives the answer to a request's body, or refuses at once if the queue is full. If the future
-    /// is dropped, the request is not scored any further.
+    /// Takes a place for one request. Returns `None` if the queue is full.
+    pub fn free_place(&self) -> Option<OwnedSemaphorePermit> {
+        self.places.clone().try_acquire_owned().ok()
+    }
+
+    /// Gives the answer to a request's body. If the future is dropped, the request is not scored
+    /// any further.
     pub async fn score(
         &self,
+        place: OwnedSemaphorePermit,
         snapshot: Arc<Snapshot>,
         body: CountedBytes,
     ) -> Result<CountedBytes, Refusal> {
-        let place = self.places.clone().try_acquire_owned();
-        let place = Some(place.map_err(|_| Refusal::busy("its queue is full"))?);
         let (reply, answer) = oneshot::channel();
         self.workers.metrics.queued.inc();
-        self.workers.tasks().push_back(Task { snapshot, body, reply, place });
+        self.workers.tasks().push_back(Task { snapshot, body, reply, place: Some(place) });
         self.workers.task_added.notify_one();
         answer.await.map_err(|_| Refusal::internal("scoring failed; see the server's log"))?
     }

@@ -78,6 +78,7 @@ impl Routes {
     }
 
     pub async fn respond(&self, request: Request<Incoming>, connection: &Connection) -> Response {
+        connection.resumed().await;
         let start = Instant::now();
         let route = match self.route(request.uri().path()) {
             Ok(route) => route,
@@ -186,7 +187,11 @@ impl Routes {
         let Some(snapshot) = self.snapshot.get() else {
             return self.refuse(Refusal::no_checkpoint());
         };
-        match timeout_at(deadline, self.queue.score(snapshot, body)).await {
+        let Some(place) = self.queue.free_place() else {
+            connection.pause();
+            return self.refuse(Refusal::busy("its queue is full"));
+        };
+        match timeout_at(deadline, self.queue.score(place, snapshot, body)).await {
             Ok(Ok(answer)) => {
                 self.metrics.request_seconds.observe(start.elapsed().as_secs_f64());
                 response(JSON, Bytes::from_owner(answer))

@@ -39,13 +39,15 @@ impl Snapshot {
         Ok(Self { file_in_use: file_in_use.transpose()?, predictor, step: None })
     }
 
-    /// The model in a checkpoint of the job at `location`.
+    /// The model in a checkpoint of the job at `location`. It shares what it can with `previous`.
     pub(crate) fn of_checkpoint(
         checkpoint: Arc<LoadedCheckpoint>,
         location: &Path,
+        previous: Option<&Self>,
     ) -> Result<Self, Failure> {
         let step = Some(checkpoint.updates());
-        let predictor = Predictor::of_checkpoint(checkpoint, location)?;
+        let previous = previous.map(|snapshot| &snapshot.predictor);
+        let predictor = Predictor::of_checkpoint(checkpoint, location, previous)?;
         RecordScorer::new(&predictor)?;
         Ok(Self { predictor, step, file_in_use: None })
     }

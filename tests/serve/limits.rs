@@ -1,6 +1,7 @@
 //! The limits on size, load and time.
 
 use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -115,7 +116,15 @@ fn past_the_queues_limit_a_request_is_refused_and_the_others_are_answered() {
             let clients = [(); 8].map(|()| server.connect());
             let calls = clients.map(|mut client| {
                 let request = &request;
-                scope.spawn(move || client.post(request))
+                scope.spawn(move || {
+                    let (start, response) = (Instant::now(), client.post(request));
+                    if response.status == 503 {
+                        // The connection stays open, but a caller that comes straight back waits.
+                        assert_eq!(client.call("GET /", "", "").status, 200);
+                        assert!(start.elapsed() >= Duration::from_millis(100));
+                    }
+                    response
+                })
             });
             calls.map(|call| call.join().unwrap())
         });

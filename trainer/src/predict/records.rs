@@ -25,8 +25,17 @@ pub struct RecordScorer<'a> {
 
 impl Predictor {
     /// The model in a checkpoint of the job at `location`. It scores as an export of that step does.
-    pub fn of_checkpoint(checkpoint: Arc<LoadedCheckpoint>, location: &Path) -> Result<Self> {
-        let model = JobModel::new(checkpoint, location)?;
+    /// If `previous` is from the same run, the two share their description and graph.
+    pub fn of_checkpoint(
+        checkpoint: Arc<LoadedCheckpoint>,
+        location: &Path,
+        previous: Option<&Self>,
+    ) -> Result<Self> {
+        let previous = previous.and_then(|previous| match &previous.model {
+            ScoringModel::Job(model) => Some(model),
+            ScoringModel::Saved(_) => None,
+        });
+        let model = JobModel::new(checkpoint, location, previous)?;
         let tables = 0..model.graph.parameters.len();
         let dense = tables.map(|table| model.checkpoint.dense(table).to_vec()).collect();
         Ok(Self { path: location.to_owned(), model: ScoringModel::Job(model), dense })

@@ -13,21 +13,30 @@ use crate::model::{Description, Graph};
 
 /// A checkpoint that has been loaded, and the model that it describes.
 pub(crate) struct JobModel {
-    pub description: Description,
-    pub graph: Graph,
+    pub description: Arc<Description>,
+    pub graph: Arc<Graph>,
     pub checkpoint: Arc<LoadedCheckpoint>,
 }
 
 impl JobModel {
-    /// `location` is where the checkpoint was found.
-    pub fn new(checkpoint: Arc<LoadedCheckpoint>, location: &Path) -> Result<Self> {
+    /// `location` is where the checkpoint was found. The graph of `previous` is reused if its job
+    /// is the same.
+    pub fn new(
+        checkpoint: Arc<LoadedCheckpoint>,
+        location: &Path,
+        previous: Option<&Self>,
+    ) -> Result<Self> {
+        if let Some(same) = previous.filter(|model| model.checkpoint.job() == checkpoint.job()) {
+            let (description, graph) = (same.description.clone(), same.graph.clone());
+            return Ok(Self { description, graph, checkpoint });
+        }
         if !checkpoint.job().description.starts_with(b"{") {
             return Err(Location::file(location).refuse(
                 "it holds the checkpoints of a Python job, whose model is in its script; score there",
             ));
         }
         let (description, graph) = model_of(checkpoint.job(), location)?;
-        Ok(Self { description, graph, checkpoint })
+        Ok(Self { description: description.into(), graph: graph.into(), checkpoint })
     }
 }
 
