@@ -215,25 +215,37 @@ fn a_model_whose_input_has_no_json_form_is_refused_at_the_start() {
 #[test]
 fn strings_are_read_as_in_a_file_and_a_value_with_two_readings_is_refused() {
     let rows = [
-        ["12,5", "0,5", "t", "2024-01-10", "a b"],
-        ["1 234", "2,0", "f", "NaT", "['New York',]"],
-        ["0,25", "1,5", "t", "2024-01-20", "a"],
+        ["12,5", "0,5", "t", "2024-01-10", "a b", "1.1"],
+        ["1 234", "2,0", "f", "NaT", "['New York',]", "1.10"],
+        ["0,25", "1,5", "t", "2024-01-20", "a", "2.0"],
     ];
     let lines = (0..300).map(|row| format!("{};{}\n", rows[row % 3].join(";"), row % 3 / 2));
-    let table = format!("price;size;member;day;tags;label\n{}", String::from_iter(lines));
+    let table = format!("price;size;member;day;tags;version;label\n{}", String::from_iter(lines));
     let workspace = Workspace::new(&[("train.csv", &table)]);
-    workspace.train("logistic", "--num_passes 1 --categorical size --sequences tags");
-    let records = rows.map(|[price, size, member, day, tags]| {
-        json!({"price": price, "size": size, "member": member, "day": day, "tags": tags})
+    workspace.train("logistic", "--num_passes 1 --categorical size,version --sequences tags");
+    let records = rows.map(|[price, size, member, day, tags, version]| {
+        json!({
+            "price": price, "size": size, "member": member, "day": day, "tags": tags,
+            "version": version,
+        })
     });
-    assert_scores_equal_predicts(&workspace, &records);
+    let respelt = [json!(0.5), json!(2), json!("1.50")].into_iter().zip(records.clone());
+    let respelt = respelt.map(|(size, mut record)| {
+        record["size"] = size;
+        record
+    });
+    assert_scores_equal_predicts(
+        &workspace,
+        &Vec::from_iter(records.iter().cloned().chain(respelt)),
+    );
 
     let server = Server::start(&workspace, "--insecure");
     let mut client = server.connect();
     for (column, value, words) in [
         ("price", json!("1,234"), "may have a fraction or thousands"),
         ("price", json!("1.234"), "may have a fraction or thousands"),
-        ("size", json!(0.5), "spelled as in the training data"),
+        ("size", json!("1,125"), "may have a fraction or thousands"),
+        ("version", json!(1.1), "spelled as in the training data"),
         ("member", json!(true), "spelled as in the training data"),
         ("tags", json!(["a b"]), "holds the model's separator"),
     ] {

@@ -29,7 +29,7 @@ use crate::folder::Folder;
 use crate::json::to_json;
 
 /// Raise this when the same files would give another cache.
-const CACHE_FORMAT: u32 = 3;
+const CACHE_FORMAT: u32 = 4;
 /// The most rows, and the most values, from which the provisional schema is inferred.
 const MAX_PROVISIONAL_ROWS: u64 = 10_000;
 const MAX_PROVISIONAL_VALUES: u64 = 400_000;

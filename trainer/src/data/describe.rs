@@ -1,7 +1,7 @@
 //! The schema as the log shows it.
 
 use super::encoding::Encoding;
-use super::schema::{Column, Format, Label, Role, ValueType};
+use super::schema::{Column, Format, Fractions, Label, Role, ValueType};
 use super::settings::{ImageShape, Scaling};
 use crate::error::{listed, quoted};
 use crate::option_names::CATEGORICAL;
@@ -100,7 +100,10 @@ impl Encoding {
         let vectors = schema.columns.iter().enumerate().filter_map(|(index, column)| {
             Some(format!("{} ({} numbers)", column.title(index), column.length?))
         });
+        let fractions = |rule| titles(&|column| column.fractions == Some(rule));
         let notes = [
+            ("categories in which 0.50 is 0.5".to_owned(), fractions(Fractions::Value)),
+            ("codes in which 1.10 is not 1.1".to_owned(), fractions(Fractions::Digits)),
             ("vectors".to_owned(), listed(vectors)),
             (
                 "columns with no values".to_owned(),

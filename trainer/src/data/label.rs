@@ -9,7 +9,7 @@ use super::value::number::{EXACT_IN_DOUBLE, ExactInteger, Parsed};
 use super::value::truth::{TRUTH_WORDS, truth};
 use super::value::{Locale, Value};
 use crate::error::quoted;
-use crate::option_names::{IGNORE, LABEL};
+use crate::option_names::IGNORE;
 
 /// Whether a value gives no label. Other missing values, such as `NA`, may name a class.
 pub(super) fn is_missing_label(value: Value<'_>) -> bool {
@@ -39,10 +39,8 @@ pub(super) fn read_label(
         (Label::None, _) => return Ok(()),
         (_, Parsed::Ambiguous) => return Err(RowError::ambiguous_number(value)),
         (_, Parsed::Missing) if is_missing_label(value) => {
-            return Err(RowError::BadLine(format!(
-                "the label is missing; fill it in, remove the line, or choose another \
-                 column with {LABEL}"
-            )));
+            let problem = "the label is missing; fill it in, or remove the line";
+            return Err(RowError::BadLine(problem.to_owned()));
         }
         (Label::Number, Parsed::Value(number)) if (number as f32).is_finite() => {
             record.target = number as f32

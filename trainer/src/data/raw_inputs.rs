@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::encoding::Encoding;
-use super::schema::{Column, Format, ValueType};
+use super::schema::{Column, Format, Fractions, ValueType};
 use super::settings::Scaling;
 
 /// Where each number and each field of a table's row comes from, in the order of a batch.
@@ -11,6 +11,8 @@ pub(crate) struct RawInputs {
     pub numbers: Vec<RawNumber>,
     pub fields: Vec<RawField>,
     pub scaling: Scaling,
+    /// What stands between the items of a list in a text file. `None` is white space.
+    pub separator: Option<char>,
 }
 
 /// What the caller of an exported model must know of a column.
@@ -20,6 +22,8 @@ pub(crate) struct InputColumn {
     pub name: String,
     #[serde(rename = "type")]
     value_type: ValueType,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fractions: Option<Fractions>,
     /// For a number in a column of vectors, its index in the vector.
     #[serde(skip_serializing_if = "Option::is_none")]
     item: Option<usize>,
@@ -55,6 +59,7 @@ impl Encoding {
             (!column.is_dropped).then(|| InputColumn {
                 name: column.selector(index),
                 value_type: column.value_type,
+                fractions: column.fractions,
                 item: column.length.map(|_| item),
                 id_limit: column.id_limit,
             })
@@ -77,6 +82,7 @@ impl Encoding {
             numbers: numbers.collect(),
             fields: fields.collect(),
             scaling: schema.scaling,
+            separator: schema.separator,
         })
     }
 }

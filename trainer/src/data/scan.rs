@@ -101,6 +101,9 @@ impl<'a> ReadContext<'a> {
     ) -> Result<ScanReport> {
         let (mut record, mut report) = (Record::default(), ScanReport::default());
         for (index, source) in files.sources.iter().enumerate() {
+            if let Some(profile) = self.profile {
+                profile.borrow_mut().start_file();
+            }
             let (mut reader, records_before) = (self.open(source)?, report.size.records);
             loop {
                 if report.size.records == limit {

@@ -34,6 +34,10 @@ pub(super) struct Schema {
     /// name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub needs_header: bool,
+    /// A training file with decimal commas wrote a whole number as `1.234`. So new data must show
+    /// that such a number has a fraction, and it is not assumed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_thousands_points: bool,
 }
 
 /// The family of file formats that a data set is in. All files of a data set have the same one.
@@ -68,6 +72,13 @@ pub(super) struct Column {
     #[serde(rename = "type", default, skip_serializing_if = "is_default")]
     pub value_type: ValueType,
     pub role: Role,
+    /// Set for a column of hashed keys in which training saw numbers with decimals. In any other
+    /// column, and in any column of an older model, a fraction stays as it is written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fractions: Option<Fractions>,
+    /// Set for a numeric column of times, except in an older model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub times: Option<Times>,
     /// Set for a numeric column that holds a vector.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub length: Option<usize>,
@@ -107,6 +118,26 @@ pub(super) enum ValueType {
     String,
 }
 
+/// What makes the key of a number with decimals. The decimal mark never does.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Fractions {
+    /// `0.50` and `0.5` are the same category.
+    Value,
+    /// The numbers are codes, and `1.10` is not `1.1`.
+    Digits,
+}
+
+/// What the seconds in a column of times count.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Times {
+    /// Dates and timestamps, which count from 1970.
+    Dates,
+    /// Times of day, and durations.
+    Spans,
+}
+
 /// What the model uses a column for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -144,6 +175,8 @@ impl Column {
             name,
             value_type,
             role,
+            fractions: None,
+            times: None,
             length,
             id_limit,
             position,
@@ -194,6 +227,7 @@ impl Schema {
             counted: None,
             id_limit: None,
             needs_header: false,
+            has_thousands_points: false,
         }
     }
 

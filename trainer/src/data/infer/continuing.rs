@@ -10,7 +10,7 @@ use crate::data::encoding::Encoding;
 use crate::data::names;
 use crate::data::profile::{ColumnStats, Profile};
 use crate::data::request::DataSpec;
-use crate::data::schema::{Column, Role, Schema, ValueType, fields_by_name};
+use crate::data::schema::{Column, Fractions, Role, Schema, ValueType, fields_by_name};
 use crate::error::quoted;
 use crate::option_names::{INIT_MODEL_PATH, LOAD_MISSING_PARAMETER_STRATEGY, SCALING, SEPARATOR};
 
@@ -119,8 +119,9 @@ impl<'a> ContinuedModel<'a> {
                     // or from a time.
                     let keeps_type = old.role.is_feature()
                         && (is_used || old.role.is_field() || is_time(old) == is_time(&new));
-                    let value_type = if keeps_type { old.value_type } else { new.value_type };
-                    Column { name: old.name.clone(), value_type, ..new }
+                    let Column { value_type, times, .. } = *if keeps_type { old } else { &new };
+                    let fractions = self.fractions(old, &new, index)?;
+                    Column { name: old.name.clone(), value_type, fractions, times, ..new }
                 }
                 None if is_used && !self.allows_lost_inputs_or_new_label => {
                     return Err(lost_column_message(old, index, &new_schema));
@@ -152,6 +153,7 @@ impl<'a> ContinuedModel<'a> {
             saved_names.eq(new_to_extended.iter().map(|&index| &columns[index].name));
         Ok(Schema {
             needs_header: saved.needs_header || !has_same_layout,
+            has_thousands_points: saved.has_thousands_points || new_schema.has_thousands_points,
             counted: new_schema.counted.map(|position| new_to_extended[position]),
             target: new_schema.target,
             image: new_schema.image.or(saved.image),
@@ -160,6 +162,34 @@ impl<'a> ContinuedModel<'a> {
             groups,
             ..saved.clone()
         })
+    }
+
+    /// The rule for the fractions of the saved column `old` at `index`, which `new` continues.
+    fn fractions(
+        self,
+        old: &Column,
+        new: &Column,
+        index: usize,
+    ) -> Result<Option<Fractions>, String> {
+        match (old.fractions, new.fractions) {
+            (Some(Fractions::Value), Some(Fractions::Digits)) => {
+                if self.allows_lost_inputs_or_new_label {
+                    return Ok(new.fractions);
+                }
+                Err(format!(
+                    "column {} now holds codes such as 1.10 beside 1.1, which the model in \
+                     {INIT_MODEL_PATH} takes for one number; write each number in one way, or to \
+                     keep them apart, pass {LOAD_MISSING_PARAMETER_STRATEGY} rand, and the values \
+                     that end in 0 are learnt anew",
+                    old.title(index)
+                ))
+            }
+            // The model has learnt no fraction in this column yet.
+            (None, Some(Fractions::Value)) if old.value_type == ValueType::Integer => {
+                Ok(new.fractions)
+            }
+            (saved, _) => Ok(saved),
+        }
     }
 
     /// Merges the saved groups with those of `new_schema`, as indices into the extended schema's

@@ -111,6 +111,8 @@ impl<'a> TableInference<'a> {
             image: self.spec.image,
             groups: self.groups()?,
             counted,
+            has_thousands_points: (self.profile.stats.iter().zip(&self.roles))
+                .any(|(stats, &role)| stats.has_thousands_point && role == Some(Role::Number)),
             ..Schema::new(Format::Table, target)
         };
         schema.scaling = self.spec.scaling.unwrap_or(schema.scaling);
@@ -251,6 +253,7 @@ impl<'a> TableInference<'a> {
                 let column = &mut schema.columns[index];
                 if column.role.is_field() {
                     column.id_limit = Some(column.id_limit.map_or(rows, |limit| limit.min(rows)));
+                    column.fractions = None;
                 }
             }
         }
@@ -350,20 +353,23 @@ impl<'a> TableInference<'a> {
         let (stats, profiled) = (&self.profile.stats[index], &self.profile.table.columns[index]);
         let role = self.roles[index].expect("every column has been given a role");
         let is_empty = stats.values() == 0 && !Profile::is_left_out(profiled) && !self.is_generated;
+        // A field of text is one value until it is split.
+        let is_unsplit_text =
+            role == Role::Sequence && self.profile.structures[index] == Structure::Scalar;
         let value_type = match role {
             Role::Number | Role::Weight if self.is_generated => ValueType::Float,
             Role::Number => stats.number_type(),
             Role::Weight => ValueType::Float,
-            // A field of text is one value until it is split.
-            Role::Sequence if self.profile.structures[index] == Structure::Scalar => {
-                ValueType::String
-            }
+            Role::Sequence if is_unsplit_text => ValueType::String,
             Role::Category | Role::Sequence => stats.key_type(),
             Role::Ignored if is_empty => ValueType::Null,
             // A label's type follows from its classes, once those are known.
             Role::Label | Role::Ignored => ValueType::Untyped,
         };
         let mut column = Column {
+            fractions: stats.spellings.decision().filter(|_| role.is_field() && !is_unsplit_text),
+            times: (role == Role::Number && value_type == ValueType::Time)
+                .then(|| stats.usual_times()),
             is_late: profiled.is_late,
             ..Column::new(profiled.name.clone(), value_type, role)
         };

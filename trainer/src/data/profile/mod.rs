@@ -1,5 +1,6 @@
 //! The columns of the training table, and statistics of their values.
 
+mod fractions;
 mod stats;
 
 pub(super) use self::stats::ColumnStats;
@@ -73,6 +74,11 @@ impl Profile {
 
     pub fn is_left_out(column: &Column) -> bool {
         column.value_type == ValueType::Untyped
+    }
+
+    /// Notes that the rows which follow are another file's.
+    pub fn start_file(&mut self) {
+        self.stats.iter_mut().for_each(|stats| stats.spellings.start_file());
     }
 
     /// Adds the statistics of the rows that follow those counted so far.

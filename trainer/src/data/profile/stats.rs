@@ -6,13 +6,16 @@ use std::mem;
 
 use wide::u8x16;
 
+use super::fractions::FractionStats;
 use crate::data::distinct::DistinctCounter;
-use crate::data::schema::ValueType;
+use crate::data::schema::{Times, ValueType};
+use crate::data::settings::Decimal;
 use crate::data::value::key::{self, EXACT_IN_FLOAT};
 use crate::data::value::number::{
-    EXACT_IN_DOUBLE, ExactInteger, Parsed, ShortNumber, is_formatted_number, is_whole,
+    DecimalNotation, EXACT_IN_DOUBLE, ExactInteger, Parsed, ShortNumber, is_formatted_number,
+    is_whole,
 };
-use crate::data::value::time::Time;
+use crate::data::value::time::{Time, TimeKind};
 use crate::data::value::truth::TRUTH_WORDS;
 use crate::data::value::{Locale, RowValues, Value};
 
@@ -58,7 +61,11 @@ pub(in crate::data) struct ColumnStats {
     pub fractions: u64,
     /// The count of `fractions` whose mark may separate thousands instead, as in `1,234`.
     maybe_thousands: u64,
+    /// How the numbers with a decimal mark are written.
+    pub spellings: FractionStats,
     pub times: u64,
+    /// The count of `times` that are times of day or durations.
+    spans: u64,
     /// The count of values that are neither numbers nor times.
     pub words: u64,
     /// The count of `words` that are `true` or `false`, up to the first word that is no truth
@@ -72,6 +79,8 @@ pub(in crate::data) struct ColumnStats {
     pub hex: u64,
     /// Whether a whole number was written with a zero in front.
     pub has_padding: bool,
+    /// Whether a whole number was written as `1.234`.
+    pub has_thousands_point: bool,
     /// Whether a file declares the values to be strings.
     pub has_strings: bool,
     /// Whether a file declares the values to be floats.
@@ -157,6 +166,7 @@ impl ColumnStats {
             Value::Null | Value::String(b"") | Value::List(_) => {}
             Value::String(text) => {
                 self.has_strings = true;
+                self.spellings.add_text(text, Locale::PLAIN.notation);
                 self.hex += u64::from(is_hex(text));
                 self.add_word(text);
             }
@@ -202,8 +212,8 @@ impl ColumnStats {
     /// Returns the counts, and starts new ones for the rows that follow. The distinct values stay
     /// counted, which does no harm in [`Self::append`] and makes counting them again faster.
     pub fn take(&mut self) -> Self {
-        let distinct = self.distinct.clone();
-        mem::replace(self, Self { distinct, ..Self::default() })
+        let (distinct, spellings) = (self.distinct.clone(), self.spellings.for_later_rows());
+        mem::replace(self, Self { distinct, spellings, ..Self::default() })
     }
 
     /// Adds the counts of the rows that follow those counted so far. The result is the same as if
@@ -215,11 +225,14 @@ impl ColumnStats {
         self.rounded += later.rounded;
         self.fractions += later.fractions;
         self.maybe_thousands += later.maybe_thousands;
+        self.spellings.append(later.spellings);
         self.times += later.times;
+        self.spans += later.spans;
         self.printed_lists += later.printed_lists;
         self.hex += later.hex;
         self.has_id_beyond_double |= later.has_id_beyond_double;
         self.has_padding |= later.has_padding;
+        self.has_thousands_point |= later.has_thousands_point;
         self.has_strings |= later.has_strings;
         self.has_floats |= later.has_floats;
         for (length, count) in later.lengths {
@@ -240,6 +253,7 @@ impl ColumnStats {
 
     fn add_time(&mut self, time: Time) {
         self.times += 1;
+        self.spans += u64::from(time.kind == TimeKind::Span);
         self.distinct.add_number(time.seconds().to_bits());
     }
 
@@ -272,6 +286,7 @@ impl ColumnStats {
     #[inline(always)]
     pub fn add_short_text(&mut self, number: ShortNumber, text: &[u8]) {
         if number.decimals.is_some() {
+            self.spellings.add_short(number, text);
             self.add_number(number.value(), EXACT_IN_DOUBLE);
             return;
         }
@@ -285,6 +300,10 @@ impl ColumnStats {
     fn parse_and_add(&mut self, text: &[u8], locale: Locale) {
         self.has_padding |=
             text.len() > 1 && text[0] == b'0' && text.iter().all(u8::is_ascii_digit);
+        self.spellings.add_text(text, locale.notation);
+        self.has_thousands_point |= locale.notation == DecimalNotation::Known(Decimal::Comma)
+            && matches!(text, [.., b'.', _, _, _])
+            && DecimalNotation::Unknown.read(text) == Parsed::Ambiguous;
         match locale.notation.read(text) {
             Parsed::Missing => {}
             Parsed::Value(number) if is_whole(number) && number.abs() >= MIN_LONG_ID => {
@@ -334,6 +353,7 @@ impl ColumnStats {
                 self.rounded += 1;
             } else {
                 self.fractions += 1;
+                self.spellings.has_fraction = true;
             }
             self.distinct.add_number(number.to_bits());
         }
@@ -425,6 +445,11 @@ impl ColumnStats {
         } else {
             ValueType::Float
         }
+    }
+
+    /// What most of the column's times are.
+    pub fn usual_times(&self) -> Times {
+        if self.spans * 2 > self.times { Times::Spans } else { Times::Dates }
     }
 
     /// The type of the column if it is read as keys.

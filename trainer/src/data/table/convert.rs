@@ -11,12 +11,13 @@ use crate::data::label::{is_missing_label, read_label};
 use crate::data::names::shell_word;
 use crate::data::profile::{ColumnStats, PartialProfile};
 use crate::data::record::{Record, RowError};
-use crate::data::schema::{Column, Label, Role, Schema, ValueType};
+use crate::data::schema::{Column, Label, Role, Schema, Times, ValueType};
 use crate::data::value::key::{self, KeyError};
 use crate::data::value::number::{Parsed, is_formatted_number};
+use crate::data::value::time::TimeKind;
 use crate::data::value::{OwnedValue, RowValues, Value, split_list};
 use crate::error::quoted;
-use crate::option_names::{CATEGORICAL, DECIMAL, IGNORE, SEQUENCES};
+use crate::option_names::{CATEGORICAL, DECIMAL, IGNORE, LABEL, SEQUENCES};
 
 /// Converts the rows of one file into records: each column's value becomes numbers, keys, a label
 /// or a weight.
@@ -109,7 +110,7 @@ impl<'a> RowConverter<'a> {
                     record.kept.push(OwnedValue::String(record.label.clone().into()))
                 }
                 KeptReading::Group(grouping) => {
-                    record.kept.push(grouping.name(row, field, self.plan.locale))
+                    record.kept.push(grouping.name(row, field, &self.plan))
                 }
                 KeptReading::Weight(column) => {
                     let placed = PlacedColumn { column, index: field, field, gives_remedies: true };
@@ -177,14 +178,16 @@ impl<'a> RowConverter<'a> {
             }
             Role::Category => self.bounded_id(value, placed, record)?,
             Role::Sequence => self.sequence(row, placed, record)?,
-            // A saved model's column of labels cannot be changed.
+            // Except in evaluation, the mistake may lie in the choice of the column.
             Role::Label
-                if self.purpose == Purpose::Evaluation
+                if self.purpose != Purpose::Evaluation
                     && self.schema.target != Label::None
                     && is_missing_label(value) =>
             {
-                let problem = "the label is missing; fill it in, or remove the line";
-                return Err(RowError::BadLine(problem.to_owned()));
+                return Err(RowError::BadLine(format!(
+                    "the label is missing; fill it in, remove the line, or choose another column \
+                     with {LABEL}"
+                )));
             }
             Role::Label => read_label(value, self.schema.target, self.plan.locale, record)?,
             Role::Weight => record.weight = Some(self.weight(value, placed)?),
@@ -245,7 +248,15 @@ impl<'a> RowConverter<'a> {
             )
         };
         match value.time(self.plan.locale) {
-            Parsed::Value(time) => Ok(self.schema.scaling.apply(time.seconds())),
+            Parsed::Value(time) => match (placed.column.times, time.kind) {
+                (Some(Times::Dates), TimeKind::Span) => {
+                    Err(placed.mismatch("dates", value, remedy()))
+                }
+                (Some(Times::Spans), TimeKind::Date | TimeKind::Timestamp) => {
+                    Err(placed.mismatch("times of day or durations", value, "write it as 13:30:00"))
+                }
+                _ => Ok(self.schema.scaling.apply(time.seconds())),
+            },
             Parsed::Missing => Ok(f64::NAN),
             Parsed::Ambiguous => Err(ambiguous_date(value, placed)),
             Parsed::Other => Err(placed.mismatch("times", value, remedy())),
@@ -295,7 +306,9 @@ impl<'a> RowConverter<'a> {
         value: Value<'v>,
         placed: PlacedColumn<'_>,
     ) -> Result<&'v [u8], RowError> {
-        key::spelling(value, placed.column.value_type, self.plan.locale, &mut self.spelling)
+        let Column { value_type, fractions, .. } = *placed.column;
+        let locale = self.plan.category_locale(placed.field);
+        key::spelling_with_fractions(value, value_type, fractions, locale, &mut self.spelling)
             .map_err(|why| key_error(why, value, placed))
     }
 
@@ -438,6 +451,13 @@ fn ambiguous_date(value: Value<'_>, placed: PlacedColumn<'_>) -> RowError {
 fn key_error(why: KeyError, value: Value<'_>, placed: PlacedColumn<'_>) -> RowError {
     match why {
         KeyError::AmbiguousDate => ambiguous_date(value, placed),
+        KeyError::AmbiguousNumber => RowError::ambiguous_number(value),
+        KeyError::NoDigits => RowError::Fatal(format!(
+            "column {} holds codes in which 1.10 is not 1.1, but {} is a float, which may stand for \
+             several of them; give the column as strings",
+            placed.column.title(placed.index),
+            quoted(value.to_string())
+        )),
         KeyError::List => placed.mismatch(
             "one category",
             value,

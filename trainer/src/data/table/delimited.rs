@@ -72,7 +72,11 @@ impl DelimitedRows {
         let weights = kept.iter().zip(context.kept).filter(|(_, column)| column.is_weight());
         numeric.extend(weights.map(|(field, _)| field));
         let mut plan = ReadPlan::new(fields, kept);
-        plan.locale = preview.locale(start, width, &numeric)?;
+        plan.locale = preview.locale(start, width, &numeric, schema.has_thousands_points)?;
+        plan.category_notations = (plan.fields.iter().zip(&schema.columns))
+            .filter_map(|(field, column)| field.filter(|_| column.fractions.is_some()))
+            .filter_map(|field| Some((field, preview.notation_of(start, width, field)?)))
+            .collect();
         let has_words =
             |&field: &usize| preview.body(start, width).any(|row| is_word(row.field(field)));
         plan.kept_with_words = plan.kept.iter().copied().filter(has_words).collect();
@@ -88,7 +92,7 @@ impl DelimitedRows {
             plan.profiled = profile.without_left_out(fields);
             let numeric: Vec<usize> =
                 (0..width).filter(|&field| preview.is_numeric(start, width, field)).collect();
-            plan.profile_locale = preview.locale(start, width, &numeric)?;
+            plan.profile_locale = preview.locale(start, width, &numeric, false)?;
         }
         preview.skip(start);
         let (chunk, path) = (RowChunk::default(), preview.path.clone());

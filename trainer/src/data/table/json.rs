@@ -18,7 +18,7 @@ use crate::data::normalise::{normalised, unquoted};
 use crate::data::profile::PartialProfile;
 use crate::data::record::{Record, RecordLayout, RowError};
 use crate::data::request::DataSpec;
-use crate::data::schema::{Column, Format, MAX_COLUMNS, Role, Schema, ValueType};
+use crate::data::schema::{Column, Format, Fractions, MAX_COLUMNS, Role, Schema, ValueType};
 use crate::data::settings::Decimal;
 use crate::data::value::number::{DecimalNotation, Parsed, is_whole};
 use crate::data::value::{RowValues, Value};
@@ -405,8 +405,10 @@ impl<'de> Visitor<'de> for CellParser<'_> {
         if self.column.role.is_field() && !EXACT_INTEGERS.contains(&number) {
             return Err(E::custom("an id of more than 64 bits must be sent as a string"));
         }
-        if self.is_hashed() && !is_whole(number) {
-            return Err(unknown_spelling(number, "one with a final 0 or a decimal comma"));
+        let has_one_spelling =
+            self.column.fractions.map_or(is_whole(number), |rule| rule == Fractions::Value);
+        if self.is_hashed() && !has_one_spelling {
+            return Err(unknown_spelling(number, "one with a final 0"));
         }
         Ok(Cell::Scalar(Value::Double(number)))
     }
@@ -425,6 +427,13 @@ impl<'de> Visitor<'de> for CellParser<'_> {
                 Parsed::Missing | Parsed::Other => {}
             },
             (_, ValueType::Integer) if string.contains('.') && number() == Parsed::Ambiguous => {
+                return Err(ambiguous_number(string));
+            }
+            (_, ValueType::Float)
+                if self.column.fractions == Some(Fractions::Value)
+                    && string.contains(',')
+                    && number() == Parsed::Ambiguous =>
+            {
                 return Err(ambiguous_number(string));
             }
             _ => {}

@@ -2,7 +2,7 @@
 
 use super::plan::ReadPlan;
 use crate::data::context::{Purpose, ReadContext};
-use crate::data::schema::{Column, Label, Role, ValueType};
+use crate::data::schema::{Column, Fractions, Label, Role, ValueType};
 use crate::data::value::number::{Parsed, is_whole};
 use crate::data::value::{Locale, OwnedValue, RowValues, Value, key};
 
@@ -21,7 +21,7 @@ pub(super) enum KeptReading {
 /// Which values of a column are the same, and which are missing.
 #[derive(Clone, Copy)]
 pub(super) enum Grouping {
-    Category(ValueType),
+    Category(ValueType, Option<Fractions>),
     Number,
     Time,
     /// The model has no type for the column. `has_words` says whether the first rows have a word.
@@ -53,7 +53,9 @@ impl KeptReading {
                 (Role::Ignored | Role::Sequence, _) => unread,
                 _ if column.length.is_some() => unread,
                 (_, ValueType::Time) => Grouping::Time,
-                (Role::Category, kind) if column.id_limit.is_none() => Grouping::Category(kind),
+                (Role::Category, kind) if column.id_limit.is_none() => {
+                    Grouping::Category(kind, column.fractions)
+                }
                 _ => Grouping::Number,
             })
         };
@@ -63,10 +65,14 @@ impl KeptReading {
 
 impl Grouping {
     /// The name of the row's group, which is empty if the value is missing.
-    pub fn name(self, row: &impl RowValues, field: usize, locale: Locale) -> OwnedValue {
+    pub fn name(self, row: &impl RowValues, field: usize, plan: &ReadPlan) -> OwnedValue {
         let value = row.value(field);
+        let (locale, fractions) = match self {
+            Self::Category(_, fractions) => (plan.category_locale(field), fractions),
+            _ => (plan.locale, None),
+        };
         let (value, kind) = match self {
-            Self::Category(kind) => (value, kind),
+            Self::Category(kind, _) => (value, kind),
             Self::Number => match (value, value.number(locale)) {
                 (Value::Text(_) | Value::String(_), Parsed::Value(number)) if !is_whole(number) => {
                     (Value::Double(number), ValueType::Float)
@@ -85,7 +91,7 @@ impl Grouping {
             Self::Unread { .. } => (value, ValueType::String),
         };
         // Only a list has no spelling here, since any other such value has made its line bad.
-        key::spelling(value, kind, locale, &mut Vec::new())
+        key::spelling_with_fractions(value, kind, fractions, locale, &mut Vec::new())
             .map_or_else(|_| copied_value(row, field), |name| OwnedValue::String(name.to_vec()))
     }
 }

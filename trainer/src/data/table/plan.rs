@@ -1,10 +1,12 @@
 //! Decides which fields of one file are read, profiled or copied to the output.
 
+use std::collections::BTreeMap;
+
 use super::placement::{FieldMap, by_name};
 use crate::data::context::{KeptColumn, Purpose, ReadContext};
 use crate::data::normalise::normalised;
 use crate::data::schema::Role;
-use crate::data::value::number::Parsed;
+use crate::data::value::number::{DecimalNotation, Parsed};
 use crate::data::value::{Locale, OutputType, RowValues};
 use crate::error::{Location, Result, listed, quoted};
 
@@ -14,6 +16,9 @@ pub(super) struct ReadPlan {
     /// The file's field for each column of the schema.
     pub fields: FieldMap,
     pub locale: Locale,
+    /// The decimal mark of each field of categories whose own values show one. Codes such as `1.10`
+    /// keep their point in a file of decimal commas, so categories have no say in `locale`.
+    pub category_notations: BTreeMap<usize, DecimalNotation>,
     /// The file's field for each column of the profile. Empty if no profile is collected.
     pub profiled: FieldMap,
     /// The locale for the profile, which cannot depend on the schema that is inferred from it.
@@ -32,6 +37,7 @@ impl ReadPlan {
         Self {
             fields,
             locale: Locale::PLAIN,
+            category_notations: BTreeMap::new(),
             profiled: Vec::new(),
             profile_locale: Locale::PLAIN,
             kept_types: vec![OutputType::String; kept.len()],
@@ -50,6 +56,12 @@ impl ReadPlan {
             plan.profiled = profile.without_left_out(by_name(names, &profile.table, context)?);
         }
         Ok(plan)
+    }
+
+    /// How a field writes its categories.
+    pub fn category_locale(&self, field: usize) -> Locale {
+        let own = self.category_notations.get(&field).copied();
+        Locale { notation: own.unwrap_or(self.locale.notation), ..self.locale }
     }
 
     /// Clears the fields whose values are not needed.

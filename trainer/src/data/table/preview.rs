@@ -78,24 +78,41 @@ impl FilePreview {
         Ok(())
     }
 
-    /// Works out how `fields` write numbers and dates, from the rows from `start` on.
+    /// Works out how `fields` write numbers and dates, from the rows from `start` on. If
+    /// `doubts_point`, then `1.234` is no evidence of a decimal point.
     pub(super) fn locale(
         &mut self,
         start: usize,
         width: usize,
         fields: &[usize],
+        doubts_point: bool,
     ) -> Result<Locale> {
+        let notation = match self.notation {
+            DecimalNotation::LikelyPoint if doubts_point => DecimalNotation::Unknown,
+            notation => notation,
+        };
         let is_ambiguous_date = |text| time::parse(text, None) == Parsed::Ambiguous;
         let has_ambiguous_date = self.cells(start, width, fields).any(is_ambiguous_date);
-        if has_ambiguous_date || self.notation == DecimalNotation::Unknown {
+        if has_ambiguous_date || notation == DecimalNotation::Unknown {
             self.extend(start + MAX_LOCALE_ROWS)?;
         }
         let columns =
             fields.iter().map(|&field| self.body(start, width).map(move |row| row.field(field)));
         Ok(Locale {
-            notation: self.notation.settle(columns),
+            notation: notation.settle(columns),
             date_order: self.cells(start, width, fields).find_map(time::date_order),
         })
+    }
+
+    /// The decimal mark that one field's values show from row `start` on, if they show any.
+    pub(super) fn notation_of(
+        &self,
+        start: usize,
+        width: usize,
+        field: usize,
+    ) -> Option<DecimalNotation> {
+        let values = self.body(start, width).map(|row| row.field(field));
+        Some(self.notation.settle([values].into_iter())).filter(|&shown| shown != self.notation)
     }
 
     fn cells(&self, start: usize, width: usize, fields: &[usize]) -> impl Iterator<Item = &[u8]> {

@@ -4,6 +4,7 @@ mod caching;
 mod chunks;
 mod continuing;
 mod formats;
+mod fractions;
 mod generated;
 mod labels;
 #[cfg(feature = "parquet")]

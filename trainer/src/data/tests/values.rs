@@ -117,6 +117,38 @@ fn a_time_beyond_those_of_training_counts_as_the_nearest_of_them() {
 }
 
 #[test]
+fn a_model_whose_data_had_thousands_points_takes_no_such_number_for_a_fraction() {
+    let scratch = Scratch::with("scaling = 'none'");
+    let train = scratch.train("x\tlabel\n1.234\t0\n2,5\t1\n0,5\t1\n");
+    assert_eq!(read_all(&train).numbers, [1234.0, 2.5, 0.5]);
+    let scored = |values: &str| scratch.scored(format!("x\tlabel\n{values}"), &train);
+    assert_contains(&scratch.message(scored("2.500\t0\n")), "a fraction or thousands");
+    assert_eq!(scored("2.500\t0\n0,5\t0\n").unwrap().numbers, [2500.0, 0.5]);
+    assert_eq!(scored("2.500\t0\n0.5\t0\n").unwrap().numbers, [2.5, 0.5]);
+}
+
+#[test]
+fn a_time_of_day_is_no_date() {
+    let scratch = Scratch::new();
+    let train = scratch.train("day,hour,label\n2024-01-01,08:00:00,0\n2024-01-03,09:00:00,1\n");
+    for (row, words) in [
+        ("12:00:00,12:00:00", r#"new:2: column "day" holds dates, but here it is "12:00:00""#),
+        ("2024-01-02,2024-01-02", r#"column "hour" holds times of day or durations"#),
+    ] {
+        let scored = scratch.scored(format!("day,hour\n{row}\n"), &train);
+        assert_contains(&scratch.message(scored), words);
+    }
+    let mixed = "day,label\n2024-01-01,0\n12:00:00,1\n2024-01-03,1\n";
+    assert_contains(&scratch.refusal(mixed), r#"train:3: column "day" holds dates"#);
+}
+
+#[test]
+fn a_missing_label_in_libsvm_suggests_no_column() {
+    let message = Scratch::new().refusal("1 3:1\n0 4:1\n? 5:1\n");
+    assert_contains(&message, "train:3: the label is missing; fill it in, or remove the line");
+}
+
+#[test]
 fn a_flag_that_is_one_or_empty_has_two_values() {
     let batch = read_all(&Scratch::new().train("flag,constant,label\n1,1,0\n,1,1\n"));
     assert_eq!(batch.numbers, [1.0, 0.0, 0.0, 0.0]);

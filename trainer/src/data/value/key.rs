@@ -4,10 +4,11 @@ use std::io::Write;
 
 use twox_hash::XxHash3_64;
 
+use super::digits::Digits;
 use super::number::{EXACT_IN_DOUBLE, ExactInteger, Parsed, is_integer, is_whole};
 use super::{Locale, Value};
 use crate::data::normalise::{normalised, unquoted};
-use crate::data::schema::ValueType;
+use crate::data::schema::{Fractions, ValueType};
 
 /// The hash of no bytes, which is the key of a missing value.
 pub(crate) const MISSING_KEY: u64 = 0x2d06_8005_38d3_94c2;
@@ -21,6 +22,10 @@ pub(in crate::data) enum KeyError {
     Rounded,
     /// The date's file does not show whether the day or the month comes first.
     AmbiguousDate,
+    /// The number's file does not show whether its mark begins a fraction or separates thousands.
+    AmbiguousNumber,
+    /// The value is a float, which does not say whether it was `1.1` or `1.10`.
+    NoDigits,
     /// The value is a list, where one category is expected.
     List,
 }
@@ -69,8 +74,60 @@ pub(in crate::data) fn is_plain_id(text: &[u8]) -> bool {
     is_integer(text) && !text.starts_with(b"0") && !text.starts_with(b"-0")
 }
 
-/// Returns the canonical spelling of a value in a column of this type. The spelling may be written
-/// into `buffer`.
+/// Like [`spelling`], for a column that may have a rule for its `fractions`.
+pub(in crate::data) fn spelling_with_fractions<'a>(
+    value: Value<'a>,
+    column: ValueType,
+    fractions: Option<Fractions>,
+    locale: Locale,
+    buffer: &'a mut Vec<u8>,
+) -> Result<&'a [u8], KeyError> {
+    let Some(fractions) = fractions else { return spelling(value, column, locale, buffer) };
+    let (text, notation) = match value {
+        Value::Text(text) => (text, locale.notation),
+        Value::String(text) => (unquoted(text), Locale::PLAIN.notation),
+        _ => (&[][..], locale.notation),
+    };
+    let is_fraction = |number: f64| number.is_finite() && !is_whole(number);
+    buffer.clear();
+    let value = match (fractions, Digits::parse(text, notation)) {
+        (Fractions::Digits, Some(digits)) => {
+            digits.write(buffer);
+            return Ok(buffer);
+        }
+        (Fractions::Digits, None) => match (value, value.number(locale)) {
+            (Value::Float(_) | Value::Double(_), Parsed::Value(_)) => {
+                return Err(KeyError::NoDigits);
+            }
+            _ => value,
+        },
+        (Fractions::Value, Some(digits)) => {
+            digits.write(buffer);
+            // A long whole number keeps digits that its double would lose.
+            let whole = ExactInteger::parse(buffer);
+            buffer.clear();
+            whole.map_or_else(|| Value::Double(digits.value()), |id| Value::Integer(id.value))
+        }
+        // Only a column of numbers has exponents and thousands separators.
+        (Fractions::Value, None) if column == ValueType::Float => match notation.read(text) {
+            Parsed::Value(number) if is_fraction(number) => Value::Double(number),
+            Parsed::Ambiguous => return Err(KeyError::AmbiguousNumber),
+            _ => value,
+        },
+        (Fractions::Value, None) => value,
+    };
+    // A float prints the fewest digits that give it back, and no exponent.
+    let written = match value {
+        Value::Float(number) if is_fraction(number.into()) => write!(buffer, "{number}"),
+        Value::Double(number) if is_fraction(number) => write!(buffer, "{number}"),
+        _ => return spelling(value, column, locale, buffer),
+    };
+    written.expect("writing to a Vec cannot fail");
+    Ok(buffer)
+}
+
+/// Returns the canonical spelling of a value in a column of this type. A fraction stays as it is
+/// written. The spelling may be written into `buffer`.
 pub(in crate::data) fn spelling<'a>(
     value: Value<'a>,
     column: ValueType,
@@ -174,7 +231,6 @@ fn canonical_text(text: &[u8], column: ValueType, locale: Locale) -> Result<Valu
                 Some(id) => Value::Integer(id.value),
                 None => Value::Text(text),
             },
-            // A fraction keeps its spelling, since version 1.10 is not 1.1.
             _ => Value::Text(text),
         },
     })
@@ -243,6 +299,36 @@ mod tests {
             assert_eq!(spell(value, ValueType::String).unwrap(), text);
         }
         assert_eq!(spell(Value::Text(b"1.10"), ValueType::Float).unwrap(), "1.10");
+    }
+
+    #[test]
+    fn a_fraction_is_spelt_by_its_value_or_by_its_digits() {
+        let spell = |value, fractions| {
+            let buffer = &mut Vec::new();
+            spelling_with_fractions(value, ValueType::Float, Some(fractions), Locale::PLAIN, buffer)
+                .map(|text| String::from_utf8(text.to_vec()).unwrap())
+        };
+        for (text, by_value, by_digits) in [
+            ("0.10", "0.1", "0.10"),
+            ("-0,10", "-0.1", "-0.10"),
+            ("+.5", "0.5", ".5"),
+            ("250,00", "250", "250.00"),
+            ("-0.0", "0", "-0.0"),
+            ("1e-05", "0.00001", "1e-05"),
+            ("1.000000000000000056e-01", "0.1", "1.000000000000000056e-01"),
+            ("1,234.50", "1234.5", "1,234.50"),
+            ("1,234", "1234", "1234"),
+            ("9007199254740993.0", "9007199254740993", "9007199254740993.0"),
+            ("NA", "", ""),
+        ] {
+            let value = Value::Text(text.as_bytes());
+            assert_eq!(spell(value, Fractions::Value).unwrap(), by_value);
+            assert_eq!(spell(value, Fractions::Digits).unwrap(), by_digits);
+        }
+        for float in [Value::Float(0.1), Value::Double(0.1)] {
+            assert_eq!(spell(float, Fractions::Value).unwrap(), "0.1");
+            assert_eq!(spell(float, Fractions::Digits), Err(KeyError::NoDigits));
+        }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! One value of a table, with the type that its file gives it, and what it means as a number, a
 //! time or a key.
 
+pub(super) mod digits;
 pub(super) mod key;
 pub(super) mod number;
 pub(super) mod time;

@@ -106,8 +106,14 @@ impl DecimalNotation {
 
     /// Whether `1.234` has a fraction.
     #[inline]
-    fn point_is_decimal_mark(self) -> bool {
+    pub fn point_is_decimal_mark(self) -> bool {
         matches!(self, Self::POINT | Self::LikelyPoint)
+    }
+
+    /// Whether `1,234` has a fraction.
+    #[inline]
+    pub fn comma_is_decimal_mark(self) -> bool {
+        matches!(self, Self::Known(Decimal::Comma) | Self::LikelyComma)
     }
 
     /// The slow path of `read`, which also handles exponents, missing values and formatted numbers.
