@@ -29,7 +29,10 @@ SPELLINGS = {
     "whole": ["7", "007", "7.0", "+7", "0.7e1", "-3", "1", "0", "NA", "nan", ""],
     # Without `007`, a column has the type `integer`.
     "id": ["1003", "1003.0", "+7", "7", "NULL", "n/a", "na", "\\N", "NONE", "nan", ""],
-    "fraction": ["1.50", "1.5", "2.0", "2", "?", "NULL", ""],
+    # A column with two spellings of one number keeps the digits, and any other goes by value.
+    "code": ["1.50", "1.5", "+1,5", "2.0", "2", "?", "NULL", ""],
+    "fraction": ["1.50", "0,10", "+.25", "2.00", "2", "1e-05", "-0.00", "?", "NULL", ""],
+    "size": ["XL", "10.50", "9,50", "1.5e-3", "8.00", "8", "NA", ""],
     "truth": ["TRUE", "true", "False", "false", ""],
 }
 # Two embeddings share a table of declared rows, and a pairwise loss compares their scores.
@@ -51,7 +54,28 @@ SHARED = (
     .replace('"pairwise", inputs = ["left", "right"]', '"cross_entropy", input = "both"')
     .replace("\n]", '\n{ name = "both", kind = "concat", inputs = ["left", "right"] }]')
 )
-OWN_MODELS = {"pairwise": PAIRWISE, "shared": SHARED}
+# Every pooling of one table, whose columns have one key or a list.
+POOLED = """
+optimizer = { kind = "adagrad", rate = 0.1 }
+loss = { kind = "cross_entropy", input = "score" }
+layer = [
+    { name = "sum", kind = "embedding", input = "categories", width = 4 },
+    { name = "mean", kind = "embedding", input = "categories", width = 4, pooling = "mean", share = "sum" },
+    { name = "max", kind = "embedding", input = "categories", width = 4, pooling = "max", share = "sum" },
+    { name = "one", kind = "embedding", input = "categories", width = 3, pooling = "mean", merge = true },
+    { name = "rows", kind = "embedding", input = "categories", width = 2, pooling = "none" },
+    { name = "largest", kind = "sequence_pool", input = "rows", pooling = "max" },
+    { name = "all", kind = "concat", inputs = ["sum", "mean", "max", "one", "largest"] },
+    { name = "score", kind = "dense", input = "all", width = "logits" },
+]
+"""
+OWN_MODELS = {
+    "pairwise": PAIRWISE,
+    "shared": SHARED,
+    "pooled": POOLED,
+    "pooled ids": POOLED.replace('"embedding",', '"embedding", rows = 30,'),
+    "dssm": (ROOT / "examples/dssm.toml").read_text().replace('"tab"', '","'),
+}
 
 Row = dict[str, str]
 
@@ -125,6 +149,32 @@ def awkward() -> Dataset:
     return Dataset("awkward values", train, new, numbers, [*SPELLINGS, "a_id", "b_id"])
 
 
+def texts(separator: str) -> Dataset:
+    """Has two lists of up to five ids, which match if they have an id in common."""
+    generator = random.Random(0)
+
+    def row(words: int) -> Row:
+        source, target = (generator.choices(range(words), k=generator.randrange(6)) for _ in "st")
+        return {
+            "source": separator.join(map(str, source)),
+            "user_id": str(generator.randrange(words)),
+            "target": separator.join(map(str, target)),
+            "label": str(int(not set(source).isdisjoint(target))),
+        }
+
+    train, new = ([row(words) for _ in range(2000)] for words in (20, 25))
+    return Dataset("texts", train, new, [], ["user_id"])
+
+
+def without(data: Dataset, column: str) -> Dataset:
+    train, new = (
+        [{name: text for name, text in row.items() if name != column} for row in rows]
+        for rows in (data.train, data.new)
+    )
+    categories = [name for name in data.categories if name != column]
+    return replace(data, train=train, new=new, categories=categories)
+
+
 def write_csv(path: Path, rows: list[Row]) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, rows[0].keys())
@@ -132,8 +182,11 @@ def write_csv(path: Path, rows: list[Row]) -> None:
         writer.writerows(rows)
 
 
-def compare(outrigger: Path, model: str, data: Dataset, *flags: str, then: str = "") -> bool:
-    """Trains, exports and scores. With `then`, a second job continues with those flags."""
+def compare(
+    outrigger: Path, model: str, data: Dataset, *flags: str, first: str = "", then: str = ""
+) -> bool:
+    """Trains, exports and scores. With `then`, a second job continues with those flags, and
+    without those in `first`."""
     (program,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/onnx.md").read_text())
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -151,8 +204,9 @@ def compare(outrigger: Path, model: str, data: Dataset, *flags: str, then: str =
         text = OWN_MODELS.get(model) or (ROOT / f"examples/{model}.toml").read_text()
         (folder / "model.toml").write_text(text)
         train = ["train", "--config=model.toml", "--train_data=train.csv", "--num_passes=1", *flags]
-        roles = [f"--categorical={','.join(data.categories)}"]
+        roles = [f"--categorical={','.join(data.categories)}"] if data.categories else []
         roles += [f"--numeric={','.join(data.numbers)}"] if data.numbers else []
+        roles += first.split()
         run(outrigger, *train, *roles, "--save_dir=first" if then else "--save_dir=job")
         if then:
             run(outrigger, *train, "--save_dir=job", "--init_model_path=first", *then.split())
@@ -186,8 +240,10 @@ def main() -> None:
     likes, ratings, odd = insteval(is_binary=True), insteval(is_binary=False), awkward()
     liked = [row for row in likes.train if row["label"] == "1"]
     with_ages = replace(likes, numbers=["*_age"], categories=["*_id", "*_dept", "*_service"])
-    formatted = (("id", "1,003"), ("id", "1 003"), ("fraction", "2,0"), ("large", "1,003"))
+    formatted = (("id", "1,003"), ("id", "1 003"), ("id", "2,0"), ("large", "1,003"))
     drop = "--ignore=word,large --load_missing_parameter_strategy=zero"
+    lists = "--sequences=source,target"
+    drop_list = "--sequences=source --ignore=target --load_missing_parameter_strategy=zero"
     results = [compare(outrigger, model, incomes) for model in CLICK_MODELS + TOWER_MODELS]
     results += [compare(outrigger, model, likes) for model in CLICK_MODELS + TOWER_MODELS]
     results += [
@@ -202,6 +258,12 @@ def main() -> None:
         compare(outrigger, "ctr", odd, then=drop),
         compare(outrigger, "pairwise", odd),
         compare(outrigger, "shared", odd),
+        compare(outrigger, "pooled", odd),
+        compare(outrigger, "dssm", without(texts(" "), "user_id")),
+        compare(outrigger, "ctr", texts(" "), lists),
+        compare(outrigger, "pooled", texts("|"), lists, "--separator=|"),
+        compare(outrigger, "pooled ids", texts(" "), lists),
+        compare(outrigger, "pooled", texts(" "), first=lists, then=drop_list),
     ]
     if not all(results):
         sys.exit("ONNX Runtime does not give predict's scores")

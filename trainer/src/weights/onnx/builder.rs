@@ -102,6 +102,18 @@ impl Builder {
         self.op_with("Gather", &[value, &positions], [("axis", Attribute::Int(1))])
     }
 
+    /// Joins values along the axis after the records.
+    pub fn concat(&mut self, values: &[impl AsRef<str>]) -> Value {
+        let values: Vec<&str> = values.iter().map(AsRef::as_ref).collect();
+        self.op_with("Concat", &values, [("axis", Attribute::Int(1))])
+    }
+
+    /// Adds an axis of size 1 at this position.
+    pub fn add_axis(&mut self, value: &str, axis: usize) -> Value {
+        let axes = self.indices([axis]);
+        self.op("Unsqueeze", &[value, &axes])
+    }
+
     /// Gives each record's values this shape.
     pub fn reshape(&mut self, value: &str, shape: &[usize]) -> Value {
         // A size of 0 keeps the input's size, which is the number of records.

@@ -9,29 +9,47 @@ use super::builder::{Attribute, Builder, Value, tensor};
 use super::encoded::{Encoded, Gap, Piece};
 use super::messages::{ML_DOMAIN, ValueInfoProto};
 use crate::data::{InputColumn, RawInputs, RawNumber, Scaling};
-use crate::error::quoted;
 use crate::model::{Graph, Lookup, Op};
 
 const NUMBERS: &str = "numbers";
 const KEYS: &str = "keys";
+const LISTS: &str = "lists";
 /// The row number that reads as zeros. A negative index counts from the end, and every table ends
-/// with a row of zeros. The caller passes this as a missing id too.
+/// with a row of zeros. The caller passes this as a missing id too, and to fill up a list.
 const ZERO_ROW: i64 = -1;
+/// The end of a slice that takes all the rest.
+const END: usize = isize::MAX as usize;
 
-/// The columns that a model reads, each with its position in one of the graph's two inputs.
+/// The columns that a model reads, each with its position in one of the graph's inputs.
 pub struct Inputs {
     raw: RawInputs,
     /// Maps a number's index in a batch's row to its position in the input of numbers.
     number_positions: BTreeMap<usize, usize>,
     /// Maps a field's index in a batch's row to its position in the input of keys.
     key_positions: BTreeMap<usize, usize>,
+    /// The same for the input of lists.
+    list_positions: BTreeMap<usize, usize>,
 }
 
-/// The columns of the two inputs, in order, as the file's metadata lists them.
+/// Some fields of a lookup whose lists are filled up to one length.
+pub struct KeyLists {
+    /// The position of each of these fields in the lookup.
+    pub positions: Vec<usize>,
+    /// The row of each key, as `[records, fields, length]`.
+    pub row_numbers: Value,
+    /// Whether each of those places holds a key, seen in training or not.
+    pub has_key: Value,
+}
+
+/// The columns of the inputs, in order, as the file's metadata lists them.
 #[derive(Serialize)]
 pub struct Columns<'a> {
     numbers: Vec<&'a InputColumn>,
     keys: Vec<&'a InputColumn>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    lists: Vec<&'a InputColumn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    separator: Option<char>,
 }
 
 impl Inputs {
@@ -42,19 +60,15 @@ impl Inputs {
             _ => &[],
         });
         let numbers = numbers.copied().filter(|&number| raw.numbers[number].column.is_some());
-        let mut fields = Vec::new();
-        for index in graph.lookups.iter().flat_map(Lookup::fields) {
-            let Some(column) = &raw.fields[index].column else { continue };
-            if raw.fields[index].has_key_list {
-                return Err(format!("its column {} holds lists of keys", quoted(&column.name)));
-            }
-            fields.push(index);
-        }
-        let (number_positions, key_positions) = (positions(numbers.collect()), positions(fields));
-        if number_positions.is_empty() && key_positions.is_empty() {
+        let (lists, keys) = (graph.lookups.iter().flat_map(Lookup::fields))
+            .filter(|&field| raw.fields[field].column.is_some())
+            .partition(|&field| raw.fields[field].has_key_list);
+        let [number_positions, key_positions, list_positions] =
+            [numbers.collect(), keys, lists].map(positions);
+        if number_positions.is_empty() && key_positions.is_empty() && list_positions.is_empty() {
             return Err("it reads no column".into());
         }
-        Ok(Self { raw, number_positions, key_positions })
+        Ok(Self { raw, number_positions, key_positions, list_positions })
     }
 
     pub fn columns(&self) -> Columns<'_> {
@@ -63,6 +77,8 @@ impl Inputs {
         Columns {
             numbers: self.number_positions.keys().filter_map(number).collect(),
             keys: self.key_positions.keys().filter_map(key).collect(),
+            lists: self.list_positions.keys().filter_map(key).collect(),
+            separator: self.raw.separator,
         }
     }
 
@@ -71,12 +87,18 @@ impl Inputs {
         let (numbers, keys) = (self.number_positions.len(), self.key_positions.len());
         let numbers = (numbers > 0).then(|| ValueInfoProto::batch::<f64>(NUMBERS, Some(numbers)));
         let keys = (keys > 0).then(|| ValueInfoProto::batch::<i64>(KEYS, Some(keys)));
-        numbers.into_iter().chain(keys).collect()
+        let lists = self.list_positions.len();
+        let lists = (lists > 0).then(|| ValueInfoProto::batch_of_lists::<i64>(LISTS, lists));
+        numbers.into_iter().chain(keys).chain(lists).collect()
     }
 
     /// Gives `width` zeros for each record.
     pub fn zeros(&self, onnx: &mut Builder, width: usize) -> Value {
-        let input = if self.number_positions.is_empty() { KEYS } else { NUMBERS };
+        let input = match (self.number_positions.len(), self.key_positions.len()) {
+            (0, 0) => LISTS,
+            (0, _) => KEYS,
+            _ => NUMBERS,
+        };
         let records = onnx.op_with("Shape", &[input], [("end", Attribute::Int(1))]);
         let width = onnx.indices([width]);
         let shape = onnx.op_with("Concat", &[&records, &width], [("axis", Attribute::Int(0))]);
@@ -141,7 +163,9 @@ impl Inputs {
         };
         Some(match rows {
             TableRows::Hashed(rows) => {
-                let row_numbers = find_keys(onnx, &keys, lookup, table, rows);
+                let salts = onnx.vector(lookup.salts().map(u64::cast_signed));
+                let salted = onnx.op("Add", &[&keys, &salts]);
+                let row_numbers = find_keys(onnx, &salted, table, rows);
                 blank_dropped(onnx, row_numbers)
             }
             TableRows::Declared(rows) => {
@@ -149,6 +173,60 @@ impl Inputs {
                 check_ids(onnx, &ids, rows)
             }
         })
+    }
+
+    /// Whether any field of `lookup` holds lists.
+    pub fn has_lists(&self, lookup: &Lookup) -> bool {
+        lookup.fields().any(|field| self.list_positions.contains_key(&field))
+    }
+
+    /// Like [`Self::row_numbers`], for fields with any number of keys. The fields with one key come
+    /// first, as lists of length 1. Dropped fields are left out.
+    pub fn key_lists(
+        &self,
+        onnx: &mut Builder,
+        graph: &Graph,
+        table: usize,
+        rows: TableRows,
+    ) -> Vec<KeyLists> {
+        let lookup = graph.lookup(table);
+        let (fields, salts) = (Vec::from_iter(lookup.fields()), Vec::from_iter(lookup.salts()));
+        let zero_row = onnx.scalar(ZERO_ROW);
+        let (mut blocks, mut flat_keys) = (Vec::new(), Vec::new());
+        for (input, in_input) in [(KEYS, &self.key_positions), (LISTS, &self.list_positions)] {
+            let is_in_input = |&position: &usize| in_input.contains_key(&fields[position]);
+            let positions = Vec::from_iter((0..fields.len()).filter(is_in_input));
+            if positions.is_empty() {
+                continue;
+            }
+            let keys = onnx.select(input, positions.iter().map(|&at| in_input[&fields[at]]));
+            let keys = if input == KEYS { onnx.add_axis(&keys, 2) } else { keys };
+            let is_filler = onnx.op("Equal", &[&keys, &zero_row]);
+            let salts = onnx.vector(positions.iter().map(|&at| salts[at].cast_signed()));
+            let salts = onnx.add_axis(&salts, 1);
+            let salted = onnx.op("Add", &[&keys, &salts]);
+            flat_keys.push(onnx.op("Flatten", &[&salted]));
+            blocks.push((positions, onnx.op("Shape", &[&keys]), onnx.op("Not", &[&is_filler])));
+        }
+        if blocks.is_empty() || rows == TableRows::Hashed(0) {
+            return Vec::new();
+        }
+        // All the keys go through one node, since each such node holds a copy of the table's keys.
+        let keys = onnx.concat(&flat_keys);
+        let found = match rows {
+            TableRows::Hashed(rows) => find_keys(onnx, &keys, table, rows),
+            TableRows::Declared(rows) => check_ids(onnx, &keys, rows),
+        };
+        let (singles, axes) = (blocks[0].0.len(), onnx.indices([1]));
+        let bounds: &[usize] = if blocks.len() == 1 { &[0, END] } else { &[0, singles, END] };
+        let key_lists = |((positions, shape, has_key), bounds): ((_, Value, Value), &[usize])| {
+            let (start, end) = (onnx.indices([bounds[0]]), onnx.indices([bounds[1]]));
+            let flat = onnx.op("Slice", &[&found, &start, &end, &axes]);
+            let found = onnx.op("Reshape", &[&flat, &shape]);
+            let row_numbers = onnx.op("Where", &[&has_key, &found, &zero_row]);
+            KeyLists { positions, row_numbers, has_key }
+        };
+        blocks.into_iter().zip(bounds.windows(2)).map(key_lists).collect()
     }
 }
 
@@ -205,11 +283,9 @@ fn log1p_of_positive(onnx: &mut Builder, value: &str) -> Value {
     onnx.op("Add", &[&logarithm, &correction])
 }
 
-/// Salts the keys and maps them to row numbers. ONNX Runtime builds a hash map for a
-/// `LabelEncoder` when it loads the model.
-fn find_keys(onnx: &mut Builder, keys: &str, lookup: &Lookup, table: usize, rows: u64) -> Value {
-    let salts = onnx.vector(lookup.salts().map(u64::cast_signed));
-    let salted = onnx.op("Add", &[keys, &salts]);
+/// Maps salted keys to row numbers. ONNX Runtime builds a hash map for a `LabelEncoder` when it
+/// loads the model.
+fn find_keys(onnx: &mut Builder, salted: &str, table: usize, rows: u64) -> Value {
     let list = |gap: Gap| {
         let data = Encoded::new([Piece::Gap(gap, rows.saturating_mul(8))]);
         Attribute::Tensor(tensor::<i64>("", &[rows], data))
@@ -220,7 +296,7 @@ fn find_keys(onnx: &mut Builder, keys: &str, lookup: &Lookup, table: usize, rows
         ("values_tensor", list(Gap::RowNumbers(table))),
         ("default_tensor", Attribute::Tensor(tensor::<i64>("", &[1], default))),
     ];
-    onnx.op_in(ML_DOMAIN, "LabelEncoder", &[&salted], attributes)
+    onnx.op_in(ML_DOMAIN, "LabelEncoder", &[salted], attributes)
 }
 
 /// Replaces each id that the table lacks with an index at which `Gather` fails. Otherwise a

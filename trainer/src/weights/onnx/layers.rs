@@ -8,9 +8,14 @@ use super::builder::{Attribute, Builder, Value};
 use super::encoded::{Encoded, Gap, Piece};
 use super::inputs::{Inputs, TableRows};
 use super::messages::{GraphProto, ValueInfoProto};
+use super::pooling::ListedRows;
 use crate::backend::{MIN_NORM, Mode};
 use crate::error::quoted;
-use crate::model::{Activation, Dense, Embedding, Graph, Interaction, Loss, Op};
+use crate::model::{
+    Activation, Dense, Embedding, Fields, Form, Graph, Interaction, Loss, Op, Pooling,
+};
+
+const ON_SEQUENCE: &str = "works on a sequence before it is pooled";
 
 /// Builds the ONNX graph of one model.
 struct Translator<'a> {
@@ -26,6 +31,8 @@ struct Translator<'a> {
     weights: HashMap<usize, Value>,
     /// For each sparse table so far, the rows of all the fields of its lookup.
     found_rows: HashMap<usize, Value>,
+    /// The same for a table that [needs lists](Self::needs_lists).
+    listed_rows: HashMap<usize, ListedRows>,
 }
 
 /// Returns the encoded graph, or else the reason why ONNX cannot hold the model.
@@ -42,6 +49,7 @@ pub fn translate(
         outputs: Vec::new(),
         weights: HashMap::new(),
         found_rows: HashMap::new(),
+        listed_rows: HashMap::new(),
     };
     for (index, node) in graph.nodes.iter().enumerate() {
         let output = translator.node(index, &node.op).map_err(|problem| {
@@ -66,10 +74,14 @@ impl Translator<'_> {
             Op::Image(_) | Op::Flatten(..) | Op::Conv(_) | Op::MaxPool(_) | Op::Lrn(_) => {
                 return Err("works on images");
             }
-            Op::Embedding(Embedding { fields_per_sum: None, .. })
-            | Op::Windows(_)
-            | Op::Pool(_) => return Err("has a `pooling` other than \"sum\""),
+            // The node that pools this sequence looks its rows up.
+            Op::Embedding(Embedding { fields_per_sum: None, .. }) => Value::new(),
+            Op::Windows(_) => return Err(ON_SEQUENCE),
+            _ if matches!(self.graph.nodes[index].form, Form::Sequence { .. }) => {
+                return Err(ON_SEQUENCE);
+            }
             _ if width == 0 => Value::new(),
+            Op::Pool(pool) => self.pooled(pool.fields, pool.pooling, width),
             Op::Numbers(ref numbers) => self.inputs.scaled_numbers(onnx, numbers),
             Op::Zeros => self.inputs.zeros(onnx, width),
             Op::Dense(dense) => self.dense(dense, width),
@@ -79,8 +91,7 @@ impl Translator<'_> {
                 onnx.scale(&outputs[dropout.input], dropout.mask(Mode::Testing, index).keep_scale)
             }
             Op::Concat(ref inputs) => {
-                let parts: Vec<&str> = inputs.iter().map(|&input| &*outputs[input]).collect();
-                onnx.op_with("Concat", &parts, [("axis", Attribute::Int(1))])
+                onnx.concat(&Vec::from_iter(inputs.iter().map(|&input| &outputs[input])))
             }
             Op::Sum(ref terms) => {
                 let scale = |&(input, factor): &(usize, f32)| onnx.scale(&outputs[input], factor);
@@ -131,6 +142,9 @@ impl Translator<'_> {
     /// An embedding gives either the row of each field, or the sum of all those rows.
     fn embedding(&mut self, embedding: Embedding, output_width: usize) -> Value {
         let Embedding { fields, width, .. } = embedding;
+        if self.needs_lists(fields.table) {
+            return self.pooled(fields, Pooling::Sum, output_width);
+        }
         let Some(mut rows) = self.found_rows(fields.table) else {
             return self.inputs.zeros(&mut self.onnx, output_width);
         };
@@ -149,22 +163,55 @@ impl Translator<'_> {
         if let Some(rows) = self.found_rows.get(&table) {
             return Some(rows.clone());
         }
-        let parameter = &self.graph.parameters[table];
-        let rows = match parameter.table.shape {
+        let rows = self.table_rows(table);
+        let row_numbers = self.inputs.row_numbers(&mut self.onnx, self.graph, table, rows)?;
+        let values = self.sparse_values(table);
+        let found = self.onnx.op("Gather", &[&values, &row_numbers]);
+        self.found_rows.insert(table, found.clone());
+        Some(found)
+    }
+
+    /// Whether a table is read with lists of keys, or pooled by a node of its own.
+    fn needs_lists(&self, table: usize) -> bool {
+        let pools_it = |op: &Op| matches!(op, Op::Pool(pool) if pool.fields.table == table);
+        self.inputs.has_lists(self.graph.lookup(table))
+            || self.graph.nodes.iter().any(|node| pools_it(&node.op))
+    }
+
+    /// Pools the rows of each field, or of all fields together, for a table that needs lists.
+    fn pooled(&mut self, fields: Fields, pooling: Pooling, output_width: usize) -> Value {
+        let Fields { table, first, count } = fields;
+        if !self.listed_rows.contains_key(&table) {
+            let rows = self.table_rows(table);
+            let lists = self.inputs.key_lists(&mut self.onnx, self.graph, table, rows);
+            if lists.is_empty() {
+                return self.inputs.zeros(&mut self.onnx, output_width);
+            }
+            let values = self.sparse_values(table);
+            self.listed_rows.insert(table, ListedRows::new(&mut self.onnx, &values, &lists));
+        }
+        let is_merged = output_width != count * self.graph.parameters[table].len();
+        let rows = &self.listed_rows[&table];
+        let pooled = rows.pool(&mut self.onnx, first..first + count, is_merged, pooling);
+        self.onnx.reshape(&pooled, &[output_width])
+    }
+
+    fn table_rows(&self, table: usize) -> TableRows {
+        match self.graph.parameters[table].table.shape {
             Shape::Sparse { rows: Some(rows), .. } => TableRows::Declared(rows),
             _ => TableRows::Hashed(self.row_counts[table].expect("a hashed table is counted")),
-        };
-        let row_numbers = self.inputs.row_numbers(&mut self.onnx, self.graph, table, rows)?;
+        }
+    }
 
-        let (TableRows::Hashed(rows) | TableRows::Declared(rows)) = rows;
+    /// Adds a sparse table's rows, and a row of zeros after them.
+    fn sparse_values(&mut self, table: usize) -> Value {
+        let parameter = &self.graph.parameters[table];
+        let (TableRows::Hashed(rows) | TableRows::Declared(rows)) = self.table_rows(table);
         let width = parameter.len();
         let stored = Piece::Gap(Gap::Values(table), rows.saturating_mul(4 * width as u64));
         let data = Encoded::new([stored, Piece::Bytes(vec![0; 4 * width])]);
         let dims = [rows.saturating_add(1), width as u64];
-        let values = self.onnx.initializer::<f32>(&parameter.table.name, &dims, data);
-        let found = self.onnx.op("Gather", &[&values, &row_numbers]);
-        self.found_rows.insert(table, found.clone());
-        Some(found)
+        self.onnx.initializer::<f32>(&parameter.table.name, &dims, data)
     }
 
     /// Turns the graph's output into what `predict` gives, and declares it.

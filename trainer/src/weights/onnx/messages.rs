@@ -167,4 +167,12 @@ impl ValueInfoProto {
         let tensor_type = TensorType { elem_type: T::DATA_TYPE, shape };
         Self { name: name.into(), r#type: TypeProto { tensor_type } }
     }
+
+    /// Describes an input with `count` lists for each record, whose one length the caller chooses.
+    pub fn batch_of_lists<T: Element>(name: &str, count: usize) -> Self {
+        let mut info = Self::batch::<T>(name, Some(count));
+        let length = Dimension { dim_value: None, dim_param: Some("length".into()) };
+        info.r#type.tensor_type.shape.dim.push(length);
+        info
+    }
 }

@@ -8,6 +8,7 @@ mod encoded;
 mod inputs;
 mod layers;
 mod messages;
+mod pooling;
 #[cfg(test)]
 mod tests;
 

@@ -30,8 +30,9 @@ impl WeightSource for TwoRows {
 }
 
 /// Exports a model whose embedding reads two columns, and returns the outcome and the file.
+/// With the pooling `none`, an activation reads the sequence.
 fn export(rows: u64, second_role: &str, pooling: &str) -> (Result<u64>, Vec<u8>) {
-    let description = json!({
+    let mut description = json!({
         "format": 2,
         "seed": 0,
         "model": {
@@ -55,6 +56,15 @@ fn export(rows: u64, second_role: &str, pooling: &str) -> (Result<u64>, Vec<u8>)
             "classes": ["0", "1"],
         },
     });
+    if pooling == "none" {
+        let layers = &mut description["model"]["layer"];
+        *layers = json!([
+            {"name": "words", "kind": "embedding", "input": "categories", "width": 2, "pooling": "none"},
+            {"name": "curved", "kind": "tanh", "input": "words"},
+            {"name": "keys", "kind": "sequence_pool", "input": "curved", "pooling": "max"},
+            layers[1],
+        ]);
+    }
     let (file, path) = (tempfile::NamedTempFile::new().unwrap(), Path::new("model.onnx"));
     let description = Description::parse(description.to_string().as_bytes(), path).unwrap();
     let (graph, output) = (description.graph(path).unwrap(), OutputFile::new(file.as_file(), path));
@@ -122,10 +132,30 @@ fn the_file_maps_salted_keys_to_rows_and_other_keys_to_zeros() {
 }
 
 #[test]
+fn lists_have_an_input_of_their_own_and_share_the_tables_keys() {
+    for pooling in ["sum", "mean", "max"] {
+        let (size, file) = export(2, "sequence", pooling);
+        assert_eq!(size.unwrap(), file.len() as u64);
+        assert_eq!(
+            decode::<ModelProto>(&file).metadata_props[0].value,
+            r#"{"numbers":[],"keys":[{"name":"user","type":"integer"}],"lists":[{"name":"tags","type":"string"}],"classes":["0","1"]}"#
+        );
+        let nodes = decode::<Model>(&file).graph.nodes;
+        let count = |op_type: &str| {
+            nodes.iter().filter(|node| decode::<NodeProto>(node).op_type == op_type).count()
+        };
+        assert_eq!(count("LabelEncoder"), 1);
+        assert_eq!(
+            (count("Div") > 0, count("ReduceMax") > 0),
+            (pooling == "mean", pooling == "max")
+        );
+    }
+}
+
+#[test]
 fn what_the_format_cannot_hold_is_refused_before_a_byte_is_written() {
     for (rows, role, pooling, words) in [
-        (2, "sequence", "sum", r#"its column "tags" holds lists of keys"#),
-        (2, "category", "max", r#"its layer "keys" has a `pooling` other than "sum""#),
+        (2, "sequence", "none", r#"its layer "curved" works on a sequence before it is pooled"#),
         // A row takes 8 bytes for its key, 8 for its number and 8 for its values.
         (100 << 20, "category", "sum", "it would take 2401 MiB"),
         (u64::MAX, "category", "sum", "must be under 2048 MiB"),
