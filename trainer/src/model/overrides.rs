@@ -11,6 +11,8 @@ use crate::error::{listed, quoted};
 
 /// No key of a model file lies this deep.
 const MAX_DEPTH: usize = 8;
+/// The keys of `[data]` that hold a list of columns, besides those in `groups`.
+const COLUMN_LISTS: [&str; 5] = ["columns", "numeric", "categorical", "sequences", "ignore"];
 
 /// A value for one key of the model file, written as `optimizer.rate=0.1`. A layer is addressed by
 /// its name, as in `layer.hidden1.width=128`.
@@ -18,6 +20,8 @@ const MAX_DEPTH: usize = 8;
 pub struct Override {
     /// The names of the tables that lead to the key, and then the key.
     path: Vec<String>,
+    /// The value as the user wrote it.
+    written: String,
     /// A TOML value. Anything else stands for itself as a string.
     value: String,
 }
@@ -29,19 +33,39 @@ impl FromStr for Override {
         const EXPECTED: &str = "expected KEY=VALUE, such as optimizer.rate=0.1";
         let (key, value) = text.split_once('=').ok_or(EXPECTED)?;
         let path: Vec<_> = key.split('.').map(|name| name.trim().to_owned()).collect();
-        let value = value.trim().to_owned();
-        if value.is_empty() || path.iter().any(String::is_empty) {
+        let written = value.trim().to_owned();
+        if written.is_empty() || path.iter().any(String::is_empty) {
             return Err(EXPECTED);
         } else if path.len() > MAX_DEPTH {
             return Err("no key of a model file has so many parts");
         }
-        Ok(Self { path, value })
+        Ok(Self { value: as_toml(&path, &written), path, written })
+    }
+}
+
+/// Rewrites what flags accept and TOML does not: a number such as `.1`, and names such as `a,b`
+/// for a key that holds a list.
+fn as_toml(path: &[String], value: &str) -> String {
+    let holds_names = match Vec::from_iter(path.iter().map(String::as_str))[..] {
+        ["data", key] => COLUMN_LISTS.contains(&key),
+        ["data", "groups", _] | ["layer", _, "inputs"] | ["loss", "inputs"] => true,
+        _ => false,
+    };
+    let has_bare_point = || value.contains('.') && DeValue::parse(value).is_err();
+    if holds_names && value.starts_with(['"', '\'']) {
+        format!("[{value}]")
+    } else if holds_names && !value.starts_with(['[', '{']) {
+        toml::Value::from(Vec::from_iter(value.split(',').map(str::trim))).to_string()
+    } else if let Some(number) = value.parse::<f64>().ok().filter(|_| has_bare_point()) {
+        toml::Value::from(number).to_string()
+    } else {
+        value.to_owned()
     }
 }
 
 impl fmt::Display for Override {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", self.path.join("."), self.value)
+        write!(f, "{}={}", self.path.join("."), self.written)
     }
 }
 

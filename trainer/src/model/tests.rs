@@ -168,6 +168,21 @@ fn overrides_give_the_keys_of_an_edited_file() {
 }
 
 #[test]
+fn an_override_may_be_written_as_a_flags_value() {
+    for (short, toml) in [
+        ("optimizer.rate=.1", "optimizer.rate=0.1"),
+        ("optimizer.rate=1.e-3", "optimizer.rate=0.001"),
+        ("data.ignore=promo", "data.ignore=['promo']"),
+        ("data.ignore='a,b'", "data.ignore=['a,b']"),
+        ("data.groups.user=id, age*", "data.groups.user=['id', 'age*']"),
+        ("layer.both.inputs=vectors,numbers", "layer.both.inputs=['vectors', 'numbers']"),
+        ("data.decimal=.", "data.decimal='.'"),
+    ] {
+        assert_eq!(overridden(&[short]).unwrap().keys, overridden(&[toml]).unwrap().keys);
+    }
+}
+
+#[test]
 fn a_wrong_override_is_refused_by_its_text() {
     for (wrong, problem) in [
         ("optimizer.rat=1", "keys in table: rat,"),
