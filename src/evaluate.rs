@@ -7,7 +7,9 @@ use clap::{Args, value_parser};
 use outrigger_bench::report::files::{self, OutputPaths};
 use outrigger_cluster::Failure;
 use outrigger_text::colour::Colour;
-use outrigger_trainer::{DataOptions, Evaluation, EvaluationOptions, FigureTable, Predictor};
+use outrigger_trainer::{
+    DataOptions, Evaluation, EvaluationOptions, FigureTable, History, Predictor,
+};
 
 use crate::output::Output;
 use crate::predict::log_unseen;
@@ -70,6 +72,11 @@ pub struct Flags {
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     OutputPaths { json: None, page: flags.report.as_deref() }.check(None)?;
+    if let Some(path) = flags.report.as_deref().filter(|path| History::is_page(path)) {
+        return Err(Failure::usage(format_args!(
+            "cannot write {path:?}: it is for a job's learning curves; choose another file"
+        )));
+    }
     let data: Vec<_> = flags.data.iter().map(|path| path.display()).collect();
     let subject = format!("{} on {}", flags.model.display(), flags::list(&data));
     let evaluation = Predictor::open(&flags.model)?.evaluate(&EvaluationOptions {

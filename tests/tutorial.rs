@@ -67,6 +67,9 @@ fn the_tutorial_trains_through_a_crash_and_scores_and_serves_new_rows() {
     };
     assert_eq!(hash_of("crashed"), hash_of("undisturbed"));
 
+    assert!(stdout.lines().any(|line| line.starts_with("AUC ")), "{stdout}");
+    assert!(results.join("test.html").exists());
+
     // The probabilities of a click, by the formula that generates the data.
     let expected =
         [("ad3,10.00", 0.84), ("ad3,90.00", 0.36), ("ad42,10.00", 0.14), ("ad42,90.00", 0.06)];

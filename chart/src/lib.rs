@@ -15,6 +15,8 @@ pub use chart::{Mark, Series, chart, xs, ys};
 
 /// Returns a whole HTML file: the style sheet, `title` as the heading, and then `sections`.
 pub fn document(title: &str, sections: Markup) -> String {
+    // The templates leave in characters such as U+202E, which reverses the text that follows it.
+    let lines: Vec<String> = sections.0.split('\n').map(outrigger_text::escape).collect();
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -25,7 +27,7 @@ pub fn document(title: &str, sections: Markup) -> String {
                 title { (title) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
-            body { h1 { (title) } (sections) }
+            body { h1 { (title) } (PreEscaped(lines.join("\n"))) }
         }
     };
     page.into_string()

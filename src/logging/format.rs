@@ -7,6 +7,7 @@ use std::fmt::Write;
 
 use outrigger_cluster::log::{LogLabel, LogLevel, LogRecord};
 use outrigger_text::colour::{Colour, Palette};
+use outrigger_text::{escape, is_misleading};
 use serde_json::Value;
 
 /// `TIME LEVEL [process on host] span name=value…: message name=value…`
@@ -60,24 +61,6 @@ pub fn to_json(record: &LogRecord, time: &str, label: Option<&LogLabel>) -> Stri
     object
 }
 
-/// Makes text safe to show on a terminal, as one line.
-pub fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        if is_misleading(character) {
-            escaped.extend(character.escape_default());
-        } else {
-            escaped.push(character);
-        }
-    }
-    escaped
-}
-
-/// Unicode's line separators and direction overrides mislead as control characters do.
-fn is_misleading(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
 fn name(level: LogLevel) -> &'static str {
     match level {
         LogLevel::Error => "error",
@@ -106,11 +89,5 @@ mod tests {
                 r#""message":"a\n\"b\"\u009b\u2028é","step":7,"loss":null,"_time":"007"}"#
             )
         );
-    }
-
-    #[test]
-    fn control_characters_are_escaped_and_other_text_is_kept() {
-        assert_eq!(escape("a\nb\u{1b}[2J\u{202e}"), r"a\nb\u{1b}[2J\u{202e}");
-        assert_eq!(escape(r#"Zürich "7 µs""#), r#"Zürich "7 µs""#);
     }
 }

@@ -21,8 +21,8 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-pub use format::escape;
 use layer::RecordLayer;
+pub use outrigger_text::escape;
 
 /// Holds a level, or a list such as `info,outrigger_transport=debug`.
 pub const FILTER_VARIABLE: &str = "OUTRIGGER_LOG";

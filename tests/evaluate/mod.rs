@@ -80,23 +80,29 @@ fn two_classes_have_auc_calibration_groups_and_slices() {
 #[test]
 fn the_table_and_the_page_show_the_figures_and_keep_values_as_text() {
     let workspace = clicks();
-    workspace.write("new.csv", CLICKS.replace(",9,", ",\"<b>\tc\","));
+    workspace.write("new.csv", CLICKS.replace(",9,", ",\"<b>\tc\u{202e}\","));
     let text =
         workspace.run("evaluate --model out --data new.csv --by day --report page.html").stdout;
     let lines: Vec<_> =
         text.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")).collect();
     assert!(text.contains("\nAUC                 0.7083\n"), "{text}");
-    assert!(lines.iter().any(|line| line.starts_with(r"<b>\tc 3 0.5000 0.6667 0.6931 ")), "{text}");
+    assert!(
+        lines.iter().any(|line| line.starts_with(r"<b>\tc\u{202e} 3 0.5000 0.6667 0.6931 ")),
+        "{text}"
+    );
     assert!(lines.last().unwrap().starts_with("(missing) 1 - - 1.3863 - 0.0000 "), "{text}");
 
     let page = fs::read_to_string(workspace.0.path().join("page.html")).unwrap();
     // The plot runs from 72 to 494, and from 224 up to 14.
     assert!(page.contains(r#"points="72,224 177.5,154 283,14 494,14 ""#), "{page}");
     assert!(page.contains("<title>model at 0.5: 0.6667</title>"), "{page}");
-    assert!(page.contains("<td>&lt;b&gt;") && !page.contains("<b>"), "{page}");
+    assert!(page.contains(r"<td>&lt;b&gt;\tc\u{202e}</td>") && !page.contains("<b>"), "{page}");
     workspace
         .run("evaluate --model out --data new.csv --report new.csv")
         .assert_failed(2, "it holds something else");
+    workspace
+        .run("evaluate --model out --data new.csv --report out/history.html")
+        .assert_failed(2, "it is for a job's learning curves");
 }
 
 #[test]
@@ -177,7 +183,7 @@ fn recall_ranks_each_item_among_all_and_shares_ties() {
     // Items that training never saw have one vector.
     let unseen = evaluate(&workspace, "unseen.csv");
     assert_eq!(unseen["recall_at"], json!({"1": 0.25, "10": 1.0, "100": 1.0}));
-    workspace.write("items.csv", "item_id\n103\n104\n104\n");
+    workspace.write("items.csv", "item_id,stock\n103,1\n104,2\n104,3\n,6\nTOTAL,6\n");
     let with_items = evaluate(&workspace, "unseen.csv --items items.csv");
     assert_has(&with_items, &json!({"samples": 4, "items": 5, "recall_at": {"1": 0.2}}));
     assert_eq!(evaluate(&workspace, "new.csv --no_recall")["recall_at"], json!({}));

@@ -7,6 +7,7 @@
 //! **This crate has no public API.** It is published so that the command can be installed.
 
 pub mod colour;
+mod escape;
 pub mod units;
 
 use std::fs::File;
@@ -17,6 +18,8 @@ use std::str::FromStr;
 
 use encoding_rs::DecoderResult;
 use serde::{Deserialize, Serialize};
+
+pub use escape::{escape, is_misleading};
 
 const BUFFER_BYTES: usize = 64 << 10;
 

@@ -77,6 +77,7 @@ pub(crate) use self::request::{DataRequest, DataRequirements, DataSpec, Target};
 pub(crate) use self::sampler::{Order, Position, Sampler};
 pub use self::settings::{ClassCount, Decimal, Delimiter, Scaling};
 pub(crate) use self::share::Share;
+pub(crate) use self::sketch::non_items;
 pub(crate) use self::stream::{BatchStream, ScoringBatch, ScoringInput};
 pub use self::table::BadRecord;
 pub(crate) use self::table::JsonReader;

@@ -5,12 +5,24 @@
 
 use twox_hash::XxHash3_64;
 
+use super::value::key::{MISSING_KEY, hash};
+
 const ROWS: usize = 4;
 const ROW_BITS: u32 = 20;
 
 /// Hashes all the keys of a field into one item.
 pub(super) fn item(keys: &[u64]) -> u64 {
     keys.iter().fold(0, |hash, key| XxHash3_64::oneshot_with_seed(hash, &key.to_le_bytes()))
+}
+
+/// The [`item`] of each row that names no item: a row without an id, or a spreadsheet's totals.
+pub(crate) fn non_items() -> Vec<u64> {
+    let words = ["Total", "Totals", "Grand Total", "Grand total", "Sum", "Summe", "Gesamt"];
+    let spellings = words.iter().flat_map(|&word| {
+        [word.to_owned(), format!("{word}:"), word.to_lowercase(), word.to_uppercase()]
+    });
+    let keys = spellings.map(|spelling| hash(spelling.as_bytes())).chain([MISSING_KEY]);
+    keys.map(|key| item(&[key])).chain([item(&[])]).collect()
 }
 
 /// Estimates the total weight of each item in the training data, for the `in_batch` loss.

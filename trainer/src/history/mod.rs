@@ -7,7 +7,7 @@ mod page;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -73,6 +73,12 @@ pub struct History {
 impl History {
     /// The name of the page, in the save directory.
     pub const PAGE_NAME: &str = "history.html";
+
+    /// Whether `path` is the page of some job's history.
+    pub fn is_page(path: &Path) -> bool {
+        let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        path.ends_with(Self::PAGE_NAME) && path.with_file_name(FILE_NAME).exists()
+    }
 
     /// Reads the entries that an earlier run left, for a job of `steps` steps. Writes nothing.
     pub fn new(options: &Options, steps: u64) -> Self {

@@ -7,7 +7,7 @@ use hashbrown::hash_map::Entry;
 
 use super::EvaluationOptions;
 use crate::cpu::DotProducts;
-use crate::data::{Batch, BatchStream, ScoringInput};
+use crate::data::{Batch, BatchStream, ScoringInput, non_items};
 use crate::error::{Error, Result};
 use crate::model::Op;
 use crate::option_names::NO_RECALL;
@@ -97,6 +97,8 @@ impl Ranker {
         is_ranked: bool,
     ) -> Result<u64> {
         let (mut stream, mut records) = (BatchStream::open(input, batch_size)?, 0);
+        // Whatever the evaluated records name is an item.
+        let (left_out, mut rows_left_out) = (if is_ranked { Vec::new() } else { non_items() }, 0);
         while stream.advance()? {
             let batch = &stream.chunk().batch;
             if batch.items.iter().any(|item| !self.indices.contains_key(item)) {
@@ -104,7 +106,9 @@ impl Ranker {
                 let vectors = scorer.node_output(self.item_node).chunks_exact(self.width);
                 for ((&item, vector), record) in batch.items.iter().zip(vectors).zip(records + 1..)
                 {
-                    if let Entry::Vacant(entry) = self.indices.entry(item) {
+                    if left_out.contains(&item) {
+                        rows_left_out += 1;
+                    } else if let Entry::Vacant(entry) = self.indices.entry(item) {
                         if !vector.iter().all(|value| value.is_finite()) {
                             return Err(Error::NonFiniteScore { record });
                         }
@@ -116,6 +120,12 @@ impl Ranker {
             records += batch.rows() as u64;
             check_size(if is_ranked { records } else { 0 }, self.items(), self.width)
                 .map_err(|problem| input.files.location().refuse(problem))?;
+        }
+        if rows_left_out > 0 {
+            tracing::warn!(
+                "left out {rows_left_out} row(s) of the items, whose id is missing or a word such \
+                 as \"Total\""
+            );
         }
         Ok(records)
     }
