@@ -19,6 +19,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outr
 TIMEOUT_SECONDS = 3600
 CLICK_ROWS = 200_000
 LOGISTIC_ROWS = 1_000_000
+ONNX_RUNTIME = "1.32.0"
 UCX = "1.22"
 VOWPAL_WABBIT = "9.11.9"
 # Each release of FBGEMM, and so of TorchRec, is built for one release of PyTorch.
@@ -134,16 +135,22 @@ def clicks_for_vowpal_wabbit() -> Path:
     return made_from(HERE / "vowpal_wabbit.py", name, lambda out: vowpal_wabbit.convert(table, out))
 
 
-def python_with_vowpal_wabbit() -> Path:
-    home = CACHE / f"vowpalwabbit-{VOWPAL_WABBIT}"
+def python_with(name: str, version: str, *others: str) -> Path:
+    """The interpreter of an environment with that version of a package, and with `others`."""
+    home = CACHE / f"{name}-{version}"
     python, complete = home / "bin" / "python", home / "complete"
     if not complete.exists():
-        say(f"installing Vowpal Wabbit in {home}")
+        say(f"installing {name} in {home}")
         run_tool([sys.executable, "-m", "venv", "--clear", home], TIMEOUT_SECONDS)
         pip = [python, "-m", "pip", "install", "--quiet"]
-        run_tool([*pip, f"vowpalwabbit=={VOWPAL_WABBIT}"], TIMEOUT_SECONDS)
+        run_tool([*pip, f"{name}=={version}", *others], TIMEOUT_SECONDS)
         complete.touch()
     return python
+
+
+def python_with_onnx_runtime() -> Path:
+    server = ["uvicorn~=0.58.0", "uvloop", "httptools", "orjson", "xxhash"]
+    return python_with("onnxruntime", ONNX_RUNTIME, *server)
 
 
 def python_with_pytorch() -> Path:
@@ -233,7 +240,7 @@ PROVIDERS: dict[str, Callable[[], Path]] = {
     "python": python_with_pytorch,
     "torchrec": python_with_torchrec,
     "package": package,
-    "vowpal_wabbit": python_with_vowpal_wabbit,
+    "vowpal_wabbit": lambda: python_with("vowpalwabbit", VOWPAL_WABBIT),
     "clicks": lambda: clicks(CLICK_ROWS),
     "million_clicks": lambda: clicks(LOGISTIC_ROWS),
     "million_clicks_vw": clicks_for_vowpal_wabbit,

@@ -46,6 +46,21 @@ def output_of(*command: str | Path) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def prepare(binary: Path) -> None:
+    """Sets the tokens, and puts wrk's script and the trained model in the working folder."""
+    os.environ["OUTRIGGER_TOKEN"] = output_of(binary, "token").strip()
+    os.environ["SERVE_TOKEN"] = output_of(binary, "token", "--serve").strip()
+    Path("script.lua").write_text(SCRIPT)
+    Path("train.csv").write_text("".join(clicks.lines(TRAINING_ROWS, seed=1)))
+    files = ["--train_data", "train.csv", "--save_dir", "model"]
+    output_of(binary, "train", "--config", EXAMPLES / "ctr.toml", *files)
+
+
+def wrk(url: str, connections: int, seconds: int) -> list[str]:
+    """The command that sends the bodies. Its last line of output is the result."""
+    return ["wrk", f"-c{connections}", f"-d{seconds}s", "-t1", "--timeout=15s", "-sscript.lua", url]
+
+
 def write_bodies(size: int) -> None:
     rows = csv.DictReader(clicks.lines(NEW_ROWS, seed=2))
     records = [
@@ -71,8 +86,7 @@ def measure(binary: Path, connections: int, seconds: int) -> str:
             assert server.stderr
             urls = (re.search(r"serving at (\S+)", line) for line in server.stderr)
             url = next(url[1] for url in urls if url)
-            load = [f"-c{connections}", f"-d{seconds}s", "-t1", "--timeout=15s", "-sscript.lua"]
-            result = json.loads(output_of("wrk", *load, url).splitlines()[-1])
+            result = json.loads(output_of(*wrk(url, connections, seconds)).splitlines()[-1])
             status = Path(f"/proc/{server.pid}/status").read_text()
         finally:
             server.terminate()
@@ -96,12 +110,7 @@ def main() -> None:
     binary = flags.binary.resolve()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        os.environ["OUTRIGGER_TOKEN"] = output_of(binary, "token").strip()
-        os.environ["SERVE_TOKEN"] = output_of(binary, "token", "--serve").strip()
-        Path("script.lua").write_text(SCRIPT)
-        Path("train.csv").write_text("".join(clicks.lines(TRAINING_ROWS, seed=1)))
-        files = ["--train_data", "train.csv", "--save_dir", "model"]
-        output_of(binary, "train", "--config", EXAMPLES / "ctr.toml", *files)
+        prepare(binary)
         print("| Records | Connections | Answers/s | Refusals/s | Lost | p99 | Peak memory |")
         print("|---|---|---|---|---|---|---|")
         for size in (1, 100):
