@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use outrigger_pserver::Severity;
 
 use crate::option_names::{
-    BATCH_SIZE, CHECKPOINT_URL, NUM_WORKERS, OUTPUT, SAVE_DIR, TRAINER_COUNT, USE_GPU,
+    ALLOW_OTHER_GPUS, BATCH_SIZE, CHECKPOINT_URL, NUM_WORKERS, OUTPUT, SAVE_DIR, TRAINER_COUNT,
+    USE_GPU,
 };
 
 /// The result of anything in this crate.
@@ -147,6 +148,15 @@ pub enum Error {
         /// What is missing, and what to do about it.
         problem: String,
     },
+    /// The GPUs, their libraries or those libraries' variables are not the ones that this rank has used.
+    #[error(
+        "{}; restore that to get the same model, or give {ALLOW_OTHER_GPUS} to continue with other bits",
+        OneLine(change)
+    )]
+    OtherGpus {
+        /// What was used, and what this run has.
+        change: String,
+    },
     /// The model and a batch do not fit on a GPU.
     #[error(
         "CUDA has no memory on GPU {gpu} for {need}; see in nvidia-smi what else uses it, \
@@ -178,18 +188,6 @@ pub enum Error {
         /// The record's number among all that were to be scored, from 1.
         record: u64,
     },
-    /// The model of the best pass was lost before the job's end.
-    #[error(
-        "{} is gone or damaged, and held the model of the best pass, {pass}; restore it, or run the \
-         job again with a new {SAVE_DIR}, which gives the same model",
-        OneLine(path.display())
-    )]
-    LostBestModel {
-        /// Where the model was kept.
-        path: PathBuf,
-        /// The best pass, from 1.
-        pass: u64,
-    },
     /// The pservers refused, or could not be reached.
     #[error(transparent)]
     Pserver(#[from] outrigger_pserver::Error),
@@ -202,6 +200,7 @@ impl Error {
             Self::Input { .. }
             | Self::Unreadable { .. }
             | Self::OtherArithmetic { .. }
+            | Self::OtherGpus { .. }
             | Self::WrongWorkers { .. }
             | Self::OtherJob { .. }
             | Self::OtherStoredJob { .. } => Severity::Usage,
@@ -222,9 +221,7 @@ impl Error {
             Self::Stopped | Self::DamagedCache { .. } | Self::Threads { .. } | Self::Gpu { .. } => {
                 Severity::Transient
             }
-            Self::Foreign { .. } | Self::NonFiniteScore { .. } | Self::LostBestModel { .. } => {
-                Severity::Fatal
-            }
+            Self::Foreign { .. } | Self::NonFiniteScore { .. } => Severity::Fatal,
             Self::Pserver(error) => error.severity(),
         }
     }

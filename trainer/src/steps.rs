@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use outrigger_pserver::{Client, Stats, Step};
+use outrigger_pserver::{Client, Resume, Stats, Step, Write};
 use serde::{Deserialize, Serialize};
 
 use crate::batch_source::BatchSource;
@@ -17,6 +17,7 @@ use crate::engine::{Engine, StepBatches};
 use crate::error::{Error, Result};
 use crate::event::{Progress, Recovery, TrainingEvent};
 use crate::json::to_json;
+use crate::platform::Platform;
 
 /// A rank's position in its data before a step. The shards store it in every checkpoint.
 #[derive(Default, Serialize, Deserialize)]
@@ -27,12 +28,40 @@ pub(crate) struct RankState {
     /// The files that this rank alone reads, so that they are checked even if its folder is lost.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_files: Option<Vec<PinnedFile>>,
+    /// What computes this rank's layers. Jobs of format 1 did not store it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<Platform>,
     /// Rank 0's best pass so far, if the job keeps that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub best: Option<BestPass>,
-    /// Whether the previous step was the one in which rank 0 says if the job goes on.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub awaits_decision: bool,
+    /// How far the job is with the steps that choose among its passes.
+    #[serde(default, skip_serializing_if = "Stage::is_training")]
+    pub stage: Stage,
+}
+
+/// With `keep_best`, every pass but the last is followed by steps without samples. In each of them,
+/// rank 0 tells all ranks something through [`Step::has_more`].
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Stage {
+    #[default]
+    Training,
+    /// Each step carries a part of the pass's model, and says whether another part follows. A pass
+    /// that is not the best has one empty part.
+    StoringModel { parts_sent: u64 },
+    /// The previous step has said whether the job goes on. Only a job with `patience` takes that step.
+    Decided,
+}
+
+impl Stage {
+    fn is_training(&self) -> bool {
+        *self == Self::Training
+    }
+
+    /// Puts all of a worker's ranks at this stage.
+    pub fn enter(self, states: &mut [RankState]) {
+        states.iter_mut().for_each(|state| state.stage = self);
+    }
 }
 
 impl RankState {
@@ -44,12 +73,23 @@ impl RankState {
         }
     }
 
+    /// Decodes the states of all of a worker's ranks.
+    pub fn of_each_rank(resume: &Resume) -> Result<Vec<Self>> {
+        let states = [&resume.state].into_iter().chain(&resume.further_states);
+        states.map(|state| Self::decode(state)).collect()
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         to_json(self).into_bytes()
     }
 
     pub fn passes_done(&self) -> u64 {
         self.position.pass
+    }
+
+    /// The best pass, if later passes have changed the weights.
+    pub fn earlier_best(&self) -> Option<&BestPass> {
+        self.best.as_ref().filter(|best| best.pass < self.passes_done())
     }
 }
 
@@ -152,29 +192,23 @@ impl TrainingLoop<'_> {
         Ok(())
     }
 
-    /// Takes a step with no samples, in which rank 0 tells all ranks whether the job `goes_on`.
-    pub fn send_decision(
+    /// Takes a step with no samples, which leads to `stage`. The worker's first rank pushes `write`
+    /// and `has_more`.
+    pub fn step_between_passes(
         &self,
         client: &mut Client,
         states: &mut [RankState],
-        goes_on: bool,
+        stage: Stage,
+        write: Option<Write>,
+        has_more: bool,
     ) -> Result<()> {
-        let mut pusher = Pusher::new(self.stop_request);
+        let (mut pusher, mut step) = (Pusher::new(self.stop_request), Step::default());
+        (step.writes, step.has_more) = (Vec::from_iter(write), has_more);
+        stage.enter(states);
         for state in states {
-            let mut step = Step::default();
-            (step.has_more, state.awaits_decision) = (goes_on, true);
-            pusher.push(client, step, state)?;
+            pusher.push(client, std::mem::take(&mut step), state)?;
         }
         pusher.stop_if_saved(client)
-    }
-
-    /// Whether the previous step has brought rank 0's decision to stop early.
-    pub fn must_stop_early(&self, client: &mut Client, states: &mut [RankState]) -> Result<bool> {
-        if !states[0].awaits_decision {
-            return Ok(false);
-        }
-        states.iter_mut().for_each(|state| state.awaits_decision = false);
-        Ok(!client.pull(&[])?.has_more)
     }
 
     /// Takes a step with no samples, or begins the next pass if no rank had any for the previous step.
