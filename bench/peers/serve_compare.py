@@ -22,6 +22,9 @@ from rig import TUNED_MALLOC, Rig, free_port, two_cpus
 PATH = "/v1/models/model:predict"
 TOLERANCE = 1e-5
 CHECKED_REQUESTS = 100
+# The records in a request, and the connections that send such requests. uvloop accepts one
+# connection in each turn of its loop. With many slow requests, that wait would become its p99.
+LOADS = ((1, 64), (100, 16))
 OURS, THEIRS = "outrigger serve", "ONNX Runtime"
 
 
@@ -67,7 +70,7 @@ def compare(rig: Rig, ports: dict[str, int], connections: int, rounds: int) -> s
             latencies[name].append(latency)
         turns.reverse()
     median = statistics.median
-    cells = [f"{median(rates[name]):,.0f} | {median(latencies[name]):.1f} ms" for name in ports]
+    cells = [f"{median(rates[name]):,.0f}/s | {median(latencies[name]):.1f} ms" for name in ports]
     ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[THEIRS], strict=True)]
     return " | ".join([*cells, f"{median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"])
 
@@ -75,8 +78,6 @@ def compare(rig: Rig, ports: dict[str, int], connections: int, rounds: int) -> s
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path, help="a release build of outrigger")
-    # uvloop accepts one connection for each turn of its loop. With many, that would make its p99.
-    parser.add_argument("--connections", type=int, default=16, help="(default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=5, help="(default: %(default)s)")
     parser.add_argument("--seconds", type=int, default=4, help="a round (default: %(default)s)")
     flags = parser.parse_args()
@@ -96,13 +97,14 @@ def main() -> int:
         for name, command in commands.items():
             ports[name] = port = free_port()
             servers.enter_context(rig.serving([*command, port], port))
-        print(f"| Records | `{OURS}`, requests/s | p99 | {THEIRS}, requests/s | p99 | Ratio |")
-        print("|---|---|---|---|---|---|")
-        for size in (1, 100):
+        print(f"| Records | Connections | `{OURS}` | p99 | {THEIRS} | p99 | Ratio |")
+        print("|---|---|---|---|---|---|---|")
+        for size, connections in LOADS:
             serve_load.write_bodies(size)
             check_scores(ports)
             print(
-                f"| {size} | {compare(rig, ports, flags.connections, flags.rounds)} |", flush=True
+                f"| {size} | {connections} | {compare(rig, ports, connections, flags.rounds)} |",
+                flush=True,
             )
     return 0
 
