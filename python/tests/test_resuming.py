@@ -432,11 +432,14 @@ def test_other_batches_are_taken_if_the_script_says_so(tmp_path):
             contextlib.suppress(Stopped),
             Optimizer(table.parameters(), outrigger.SGD(1), **options) as it,
         ):
+            resumed_at = it.steps
             for key in it.remaining(keys):
                 step(it, lambda key=key, table=table: table(key))
                 if key == 2:
                     raise Stopped
-    assert table(torch.arange(8)).flatten().tolist() == [-1, -1, 0, 0, 0, 0, -1, -1]
+    # An exception stops the pserver at once, even if it is still writing the checkpoint of step 2.
+    rows = {1: [-1, 0, 0, 0, 0, -1, -1, -1], 2: [-1, -1, 0, 0, 0, 0, -1, -1]}
+    assert table(torch.arange(8)).flatten().tolist() == rows[resumed_at]
 
 
 @pytest.mark.parametrize(("resume", "stop_at"), [("exact", 7), ("never", 7), ("never", 3)])
