@@ -16,11 +16,21 @@ OUTRIGGER = Path(sys.executable).with_name("outrigger")
 PSERVER = Path(sys.executable).with_name("outrigger-pserver")
 SCRIPTS = Path(__file__).with_name("scripts")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+# Tests seed the global generator, so with it two runs on one host would choose the same addresses.
+_RANDOM = random.SystemRandom()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def free_port(count=1):
+    """The first of `count` consecutive ports that are free now.
+
+    They lie below the ephemeral ports, which any connection could take before they are used.
+    """
+    for first in _RANDOM.sample(range(10_000, 32_000), 100):
+        with contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+    raise AssertionError(f"found no {count} free port(s) in a row")
 
 
 def wait_until(has_happened, explain):
@@ -86,7 +96,7 @@ class Pserver:
     def __init__(self, start, save_dir, flags):
         self._start, self._flags, self.save_dir = start, flags, save_dir
         # On a loopback address of its own, nothing else can take its port while it is down.
-        self._host = ".".join(["127", *(str(random.randint(1, 250)) for _ in range(3))])
+        self._host = ".".join(["127", *(str(_RANDOM.randint(1, 250)) for _ in range(3))])
         self._port = 7164
         self.address = f"{self._host}:{self._port}"
         self.start()

@@ -36,8 +36,9 @@ def test_the_example_learns_as_well_as_the_plain_script_alone_and_under_torchrun
     [expected] = aucs(plain)
     assert expected > 0.70
     assert aucs(alone) == pytest.approx([expected], abs=0.005)
-    ranks = ["--nproc-per-node=2", f"--master-port={free_port()}"]
-    first, second = aucs(start(*TORCHRUN, *ranks, EXAMPLE, OUTRIGGER_PORT=free_port()))
+    port = free_port(2)
+    ranks = ["--nproc-per-node=2", f"--master-port={port}"]
+    first, second = aucs(start(*TORCHRUN, *ranks, EXAMPLE, OUTRIGGER_PORT=port + 1))
     assert first == second == pytest.approx(expected, abs=0.005)
 
 
