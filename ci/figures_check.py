@@ -240,6 +240,8 @@ def main() -> None:
     check_labelled(Case("Adult", "ctr", adult, flags), "income", "country", "occupation")
     # With two small columns, the 6,512 records have 30 different scores.
     few = adult[["relationship", "race", "country", "occupation", "income"]]
+    # In a column that the model does not read, `?` would be a missing value.
+    few = few.replace("?", "unknown")
     case = Case("Adult, ties", "logistic", few, f"{flags} --ignore country,occupation")
     check_labelled(case, "income", "country", "occupation")
     weighted = adult.assign(weight=adult.pop("fnlwgt") * (adult["age"] % 10 != 0) / 7)

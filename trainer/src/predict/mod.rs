@@ -92,7 +92,7 @@ impl Predictor {
         for (table, parameter) in model.graph().parameters.iter().enumerate() {
             dense.push(if parameter.is_sparse() { Vec::new() } else { model.dense(table)? });
         }
-        Ok(Self { path: model.path().to_owned(), dense, model: ScoringModel::Saved(model) })
+        Ok(Self { path: model.path().to_owned(), dense, model: ScoringModel::Saved(model.into()) })
     }
 
     /// The label of each class. Empty if the model predicts a number, or was trained without

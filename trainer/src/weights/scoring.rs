@@ -10,7 +10,7 @@ use crate::model::{Description, Graph};
 
 /// A model whose weights do not change.
 pub(crate) enum ScoringModel {
-    Saved(SavedModel),
+    Saved(Box<SavedModel>),
     Job(JobModel),
 }
 
