@@ -88,6 +88,19 @@ pub enum Error {
         /// The system's error.
         cause: io::Error,
     },
+    /// A temporary file cannot be made, written or read.
+    #[error(
+        "cannot {action} a temporary file in {folder:?}: {cause}; set TMPDIR to a writable folder with room"
+    )]
+    #[non_exhaustive]
+    TemporaryFile {
+        /// A verb, such as `write`.
+        action: &'static str,
+        /// The system's folder for temporary files.
+        folder: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
     /// A request to an object store has failed.
     #[error("cannot {action} {url:?}: {cause}{}", store_remedy(cause))]
     ObjectStore {
@@ -168,7 +181,7 @@ impl Error {
         match self {
             Self::Transport(error) => error.severity(),
             Self::Refused { severity, .. } | Self::Aborted { severity, .. } => *severity,
-            Self::Disk { cause, .. } => match cause.kind() {
+            Self::Disk { cause, .. } | Self::TemporaryFile { cause, .. } => match cause.kind() {
                 io::ErrorKind::PermissionDenied
                 | io::ErrorKind::NotADirectory
                 | io::ErrorKind::AlreadyExists
@@ -202,9 +215,10 @@ impl Error {
             Self::ObjectStore { cause, .. } if cause.kind() == io::ErrorKind::TimedOut => {
                 FailureKind::Timeout
             }
-            Self::Disk { .. } | Self::ObjectStore { .. } | Self::NoIntactCheckpoint { .. } => {
-                FailureKind::Disk
-            }
+            Self::Disk { .. }
+            | Self::TemporaryFile { .. }
+            | Self::ObjectStore { .. }
+            | Self::NoIntactCheckpoint { .. } => FailureKind::Disk,
             _ => FailureKind::Other,
         }
     }
@@ -232,6 +246,11 @@ impl Error {
                 Self::Disk { action, path: path.to_owned(), cause }
             }
         }
+    }
+
+    /// For `map_err`: the system would not `action` a temporary file.
+    pub(crate) fn temporary_file(action: &'static str) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::TemporaryFile { action, folder: std::env::temp_dir(), cause }
     }
 
     pub(crate) fn no_intact_checkpoint(folder: &Path, damages: &[String]) -> Self {

@@ -179,7 +179,7 @@ impl RedundantFolder {
                 Err(ParityError::Read(FileError { error: ReadError::Damaged(_), .. })) => {}
                 Err(ParityError::Read(error)) => return Err(error),
                 Err(ParityError::Write(cause)) => {
-                    let error = Error::disk("rebuild a file in", &std::env::temp_dir())(cause);
+                    let error = Error::temporary_file("write")(cause);
                     return Err(FileError::of(name)(error));
                 }
             }

@@ -1,7 +1,7 @@
 //! Opens the checkpoints in the shards' folders, and finds the versions that all shards have.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use outrigger_disk::Files;
@@ -34,8 +34,17 @@ pub type OpenCheckpoint = (ShardCheckpoint, RowFiles);
 
 /// Gives the job, and one folder for each of its shards, in order.
 pub fn open(directories: &[impl AsRef<Path>]) -> Result<(Job, Vec<ShardFolder>), Error> {
-    let mut shards =
-        Vec::from_iter(runs::find_shards(directories)?.into_iter().map(ShardFolder::new));
+    reopen(directories, &mut Vec::new())
+}
+
+/// As [`open`], for a caller that comes back. `copies_in_use` remembers the second copies that stand
+/// in for a shard's folder, so that each is logged once.
+pub fn reopen(
+    directories: &[impl AsRef<Path>],
+    copies_in_use: &mut Vec<PathBuf>,
+) -> Result<(Job, Vec<ShardFolder>), Error> {
+    let found = runs::find_shards(directories, copies_in_use)?;
+    let mut shards = Vec::from_iter(found.into_iter().map(ShardFolder::new));
     for _ in 0..OPEN_ATTEMPTS {
         shards.iter_mut().try_for_each(ShardFolder::open_files)?;
         if newest_common(&shards).is_some() {

@@ -61,7 +61,7 @@ impl Job {
     /// any table. `None` if the directory does not hold every shard of one job; a pserver that
     /// opens the directory says why.
     pub fn stored_in(directory: &Path) -> Option<Self> {
-        Some(runs::find_shards(&[directory]).ok()?.swap_remove(0).identity.job)
+        Some(runs::find_shards(&[directory], &mut Vec::new()).ok()?.swap_remove(0).identity.job)
     }
 
     /// As [`stored_in`](Self::stored_in), for the save directories in a
@@ -69,7 +69,7 @@ impl Job {
     pub fn stored_in_job_dir(job_dir: &Path) -> Option<Self> {
         let mut directories = search::pserver_dirs(job_dir);
         directories.retain(|directory| WarmStart::is_in(directory));
-        Some(runs::find_shards(&directories).ok()?.swap_remove(0).identity.job)
+        Some(runs::find_shards(&directories, &mut Vec::new()).ok()?.swap_remove(0).identity.job)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Sorts the folders that were found by their shards, and checks that together they are one run.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use outrigger_disk::Files;
 
@@ -22,8 +22,12 @@ pub struct FoundShard {
 
 /// Each shard of the run's newest generation under `directories`, in order. There is at least one.
 ///
-/// A second copy stands in for a shard whose own folder is missing, or has no intact header.
-pub fn find_shards(directories: &[impl AsRef<Path>]) -> Result<Vec<FoundShard>, Error> {
+/// A second copy stands in for a shard whose own folder is missing, or has no intact header. A
+/// warning says so, unless the copy is in `copies_in_use`, which is then brought up to date.
+pub fn find_shards(
+    directories: &[impl AsRef<Path>],
+    copies_in_use: &mut Vec<PathBuf>,
+) -> Result<Vec<FoundShard>, Error> {
     let mut folders = Vec::new();
     for directory in directories.iter().map(AsRef::as_ref) {
         let found = search::shard_folders(directory)?;
@@ -65,9 +69,13 @@ pub fn find_shards(directories: &[impl AsRef<Path>]) -> Result<Vec<FoundShard>, 
     let generation = newest_generation(&shards)?;
     shards.retain(|shard| shard.identity.generation == generation);
     check_complete(&shards).map_err(|incomplete| ruined.unwrap_or(incomplete))?;
+    let used_before = std::mem::take(copies_in_use);
     for FoundShard { identity, folder, .. } in shards.iter().filter(|shard| shard.is_copy) {
         let (position, path) = (identity.position, folder.path());
-        tracing::warn!("found no folder of {position}; using its second copy in {path:?}");
+        if !used_before.iter().any(|used| used == path) {
+            tracing::warn!("found no folder of {position}; using its second copy in {path:?}");
+        }
+        copies_in_use.push(path.to_owned());
     }
     Ok(shards)
 }

@@ -7,6 +7,7 @@ mod index;
 mod segment;
 mod shard;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use super::folders::{self, OpenCheckpoint, ShardFolder};
 use crate::checkpoint::{names, search};
 use crate::placement::Layout;
 use crate::store::UpdateNumber;
-use crate::wire::Progress;
+use crate::wire::{Progress, manifest};
 use crate::{Error, Job, Shape};
 
 /// Loads one checkpoint after another of one run. It takes no lock, and changes no folder.
@@ -23,6 +24,10 @@ pub struct CheckpointFollower {
     location: PathBuf,
     /// The bytes of sparse weights that may be in memory. The rest go into temporary files.
     memory: usize,
+    /// The names of the sparse tables whose rows are not loaded.
+    left_out: BTreeSet<String>,
+    /// The second copies that stood in for a shard's folder at the last attempt.
+    copies_in_use: Vec<PathBuf>,
     newest: Option<Arc<LoadedCheckpoint>>,
 }
 
@@ -36,6 +41,7 @@ pub struct LoadedCheckpoint {
     run: u64,
     layout: Layout,
     progress: Progress,
+    states: Vec<manifest::RankState>,
     /// The weights of each dense table. The entry of a sparse table is empty.
     dense: Vec<Vec<f32>>,
     shards: Vec<LoadedShard>,
@@ -45,7 +51,19 @@ impl CheckpointFollower {
     /// `location` is a directory as for [`Checkpoint::newest_in`](crate::Checkpoint::newest_in),
     /// which need not exist yet. Sparse weights beyond `memory` bytes go into temporary files.
     pub fn new(location: &Path, memory: usize) -> Self {
-        Self { location: location.to_owned(), memory, newest: None }
+        Self {
+            location: location.to_owned(),
+            memory,
+            left_out: BTreeSet::new(),
+            copies_in_use: Vec::new(),
+            newest: None,
+        }
+    }
+
+    /// Loads no rows of the sparse table of this name, so that it takes neither memory nor disk
+    /// space. Call this before the first load. Reading a row of that table is then an error.
+    pub fn leave_out(&mut self, table: &str) {
+        self.left_out.insert(table.to_owned());
     }
 
     /// Lists the checkpoints, and opens no file. There is nothing new to load for as long as the
@@ -65,7 +83,7 @@ impl CheckpointFollower {
     /// loaded. It passes over a version without training, which may hold only part of a starting
     /// model. Another run's checkpoints are an error. After any error, the call may be repeated.
     pub fn load_newer(&mut self) -> Result<Option<Arc<LoadedCheckpoint>>, Error> {
-        let (job, mut folders) = folders::open(&[&self.location])?;
+        let (job, mut folders) = folders::reopen(&[&self.location], &mut self.copies_in_use)?;
         let run = folders[0].identity().run;
         if self.newest.as_ref().is_some_and(|newest| newest.run != run) {
             return Err(Error::Inconsistent(format!(
@@ -106,6 +124,7 @@ impl CheckpointFollower {
             run: header.identity.run,
             layout: header.identity.position.layout(),
             progress: header.progress,
+            states: Vec::new(),
             dense: vec![Vec::new(); job.tables.len()],
             shards: Vec::new(),
         };
@@ -114,7 +133,14 @@ impl CheckpointFollower {
             let earlier = self.newest.as_ref().and_then(|newest| newest.shards.get(index));
             let read = folder.check(shard, |(checkpoint, row_files)| {
                 let dense = checkpoint.check()?;
-                let rows = LoadedShard::load(&checkpoint, &dense, &row_files, earlier, memory)?;
+                let rows = LoadedShard::load(
+                    &checkpoint,
+                    &dense,
+                    &row_files,
+                    earlier,
+                    &self.left_out,
+                    memory,
+                )?;
                 Ok((checkpoint, dense, rows))
             })?;
             let Some((checkpoint, dense, rows)) = read else { return Ok(None) };
@@ -126,6 +152,7 @@ impl CheckpointFollower {
                     })?;
                 }
             }
+            loaded.states.extend(checkpoint.header.states);
             loaded.shards.push(rows);
         }
         Ok(Some(loaded))
@@ -155,6 +182,11 @@ impl LoadedCheckpoint {
         self.progress.is_last
     }
 
+    /// The state that `rank` pushed for this version, as in [`Resume::state`](crate::Resume::state).
+    pub fn state(&self, rank: u32) -> &[u8] {
+        self.states.iter().find(|state| state.rank == rank).map_or(&[], |state| &state.bytes[..])
+    }
+
     /// The bytes of row files and of checkpoints' own files that were read to load this version.
     pub fn bytes_read(&self) -> u64 {
         self.shards.iter().map(|shard| shard.bytes_read).sum()
@@ -178,7 +210,11 @@ impl LoadedCheckpoint {
             (Some(index), Some(found)) if found.shape.is_sparse_of_width(weights.len()) => {
                 (index, found.evict_after)
             }
-            _ => return Err(Error::Invalid(format!("table {table} has no rows of that width"))),
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "table {table} has no loaded rows of that width"
+                )));
+            }
         };
         let now = UpdateNumber::after(self.progress.updates);
         match index.find(key, |prefix| !now.has_expired(prefix, evict_after)) {

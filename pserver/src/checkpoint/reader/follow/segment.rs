@@ -2,7 +2,7 @@
 //! optimizer state. It is in memory if it fits, and otherwise in a temporary file.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -38,7 +38,7 @@ impl Segment {
             }
             Self::OnDisk(file) => file
                 .read_exact_at(cast_slice_mut(weights), 4 * offset)
-                .map_err(temporary_file_error("read a temporary file in")),
+                .map_err(Error::temporary_file("read")),
         }
     }
 
@@ -74,12 +74,8 @@ impl SegmentWriter {
             let file = self.file.take().map_or_else(tempfile::tempfile, Ok)?;
             self.file.insert(file).write_all(cast_slice(&self.values))
         };
-        write().map_err(temporary_file_error("write a temporary file in"))?;
+        write().map_err(Error::temporary_file("write"))?;
         self.values.clear();
         Ok(())
     }
-}
-
-fn temporary_file_error(action: &'static str) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error::disk(action, &std::env::temp_dir())(cause)
 }

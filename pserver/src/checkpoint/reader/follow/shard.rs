@@ -1,5 +1,6 @@
 //! Loads the rows of one shard's checkpoint, on top of those of an earlier one if it can.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::sync::Arc;
 
@@ -21,8 +22,8 @@ pub struct LoadedShard {
     generation: Generation,
     /// The checkpoint's row files, oldest first.
     row_files: Vec<RowFile>,
-    /// The index of each table. That of a dense table is empty.
-    indexes: Vec<RowIndex>,
+    /// The index of each table. A table that is left out has none, and a dense one's is empty.
+    indexes: Vec<Option<RowIndex>>,
     segments: Segments,
     pub bytes_read: u64,
 }
@@ -48,17 +49,19 @@ struct SegmentUse {
 
 impl LoadedShard {
     /// Reads only the row files that `earlier` has not read, unless the checkpoint does not build
-    /// on that one. At most `memory` bytes of weights stay in memory.
+    /// on that one. At most `memory` bytes of weights stay in memory. The tables that
+    /// are named in `left_out` are passed over.
     pub fn load(
         checkpoint: &ShardCheckpoint,
         dense: &DenseTables,
         files: &RowFiles,
         earlier: Option<&Self>,
+        left_out: &BTreeSet<String>,
         memory: usize,
     ) -> Result<Self, FileError> {
         let header = &checkpoint.header;
         let read = |base: Option<&Self>, new_files: usize| {
-            let mut shard = Self::before_reading(checkpoint, base);
+            let mut shard = Self::before_reading(checkpoint, base, left_out);
             let mut filters = Vec::from_iter(header.sets.iter().map(FirstCopyFilter::new));
             if header.row_files.is_empty() {
                 let blocks = checkpoint.file.resume(dense.end).map_err(ReadError::from);
@@ -87,7 +90,7 @@ impl LoadedShard {
     }
 
     pub fn index(&self, table: usize) -> Option<&RowIndex> {
-        self.indexes.get(table)
+        self.indexes.get(table)?.as_ref()
     }
 
     /// Copies the weights at an address that one of the indexes has given.
@@ -108,13 +111,18 @@ impl LoadedShard {
     }
 
     /// The rows of `base`, in tables that have the lengths of the checkpoint's.
-    fn before_reading(checkpoint: &ShardCheckpoint, base: Option<&Self>) -> Self {
+    fn before_reading(
+        checkpoint: &ShardCheckpoint,
+        base: Option<&Self>,
+        left_out: &BTreeSet<String>,
+    ) -> Self {
         let (header, empty) = (&checkpoint.header, RowIndex::default());
         let mut segments = base.map(|base| base.segments.clone()).unwrap_or_default();
         let resize = |table: usize| {
             let len = header.sets[RowSet::Rows.number(table)].len as usize;
-            let index = base.map_or(&empty, |base| &base.indexes[table]);
-            index.resized(len, |address| segments.release(address))
+            let index = base.and_then(|base| base.index(table)).unwrap_or(&empty);
+            let is_loaded = !left_out.contains(&header.identity.job.tables[table].name);
+            is_loaded.then(|| index.resized(len, |address| segments.release(address)))
         };
         Self {
             generation: header.identity.generation,
@@ -142,11 +150,12 @@ impl LoadedShard {
             let (table, RowSet::Rows) = RowSet::numbered(group.set) else { continue };
             let described = &header.identity.job.tables[table];
             let Shape::Sparse { width, .. } = described.shape else { continue };
+            let Some(index) = &mut self.indexes[table] else { continue };
             let filter = &mut filters[group.set];
             for (number, row) in group.new_rows(filter) {
                 let (prefix, values) = row.split_at(described.prefix_len(RowSet::Rows));
                 writer.append(&values[..width as usize])?;
-                let replaced = self.indexes[table].set(number, prefix, self.segments.next_address);
+                let replaced = index.set(number, prefix, self.segments.next_address);
                 if let Some(address) = replaced {
                     self.segments.release(address);
                 }
@@ -164,7 +173,8 @@ impl LoadedShard {
     /// Whether every row has been read, and from a file of this checkpoint.
     fn is_complete(&self) -> bool {
         let is_listed = |it: &SegmentUse| it.source.is_none_or(|it| self.row_files.contains(&it));
-        self.indexes.iter().all(RowIndex::is_complete) && self.segments.list.iter().all(is_listed)
+        self.indexes.iter().flatten().all(RowIndex::is_complete)
+            && self.segments.list.iter().all(is_listed)
     }
 }
 

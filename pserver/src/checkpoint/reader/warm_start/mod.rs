@@ -68,7 +68,7 @@ impl WarmStart {
         let id = earlier.id();
         if earlier.is_finished() {
             tracing::info!("continuing from {id}, whose first shard is in {folder:?}");
-        } else if earlier.first_header().progress.updates > 0 {
+        } else if earlier.updates() > 0 {
             tracing::warn!(
                 "continuing from {id}, which has not finished; its first shard is in {folder:?}"
             );
@@ -96,6 +96,11 @@ impl WarmStart {
     fn first_header(&self) -> &CheckpointHeader {
         let (checkpoint, _) = &self.shards[0];
         &checkpoint.header
+    }
+
+    /// How many of the earlier job's steps ran an optimizer.
+    pub fn updates(&self) -> u64 {
+        self.first_header().progress.updates
     }
 
     /// Whether this is the earlier job's last version.
