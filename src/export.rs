@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::{ArgGroup, Args, ValueEnum};
 use indicatif::HumanBytes;
-use outrigger_trainer::{Export, ExportFormat};
+use outrigger_trainer::{Export, ExportFormat, ExportPass, Exported, OtherPass};
 
 use crate::output::Output;
 use outrigger_cluster::Failure;
@@ -29,9 +29,21 @@ pub struct Flags {
     /// [default: by the output's extension, .safetensors, .tar or .onnx]
     #[arg(long)]
     format: Option<FormatFlag>,
+    /// Which weights to take from the checkpoints [default: best if the job has a best pass, or else last]
+    #[arg(long, conflicts_with = "model")]
+    pass: Option<PassFlag>,
 }
-// The values of `--format`.
 
+// The values of `--pass`.
+#[derive(Clone, Copy, ValueEnum)]
+enum PassFlag {
+    /// The pass that keep_best has chosen so far
+    Best,
+    /// The newest step, which is what `serve --follow` serves
+    Last,
+}
+
+// The values of `--format`.
 #[derive(Clone, Copy, ValueEnum)]
 enum FormatFlag {
     /// As `train` saves it
@@ -60,9 +72,13 @@ impl Flags {
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let format = flags.format()?;
+    let pass = flags.pass.map(|pass| match pass {
+        PassFlag::Best => ExportPass::Best,
+        PassFlag::Last => ExportPass::Last,
+    });
     let export = match &flags.model {
         Some(model) => Export::from_model(model)?,
-        None => Export::from_checkpoints(&flags.save_dir)?,
+        None => Export::from_checkpoints(&flags.save_dir, pass)?,
     };
     // Until here a signal may end the process outright, since there is no temporary file to remove.
     let stop = Arc::new(AtomicBool::new(false));
@@ -77,15 +93,30 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         }
     };
 
-    let origin = match (exported.steps, exported.finished, exported.best_pass) {
-        (Some(steps), _, Some(pass)) => {
-            format!(", from the job's best pass, {pass}, at step {steps}")
-        }
-        (Some(steps), Some(true), _) => format!(", from the job's end at step {steps}"),
-        (Some(steps), ..) => format!(", from step {steps} of an unfinished job"),
-        (None, ..) => String::new(),
-    };
+    let origin = origin(&exported);
     let (path, size) = (flags.output.display(), HumanBytes(exported.bytes));
     output.say(Colour::Plain, format_args!("wrote {path} ({size}){origin}"))?;
     output.json(&exported)
+}
+
+/// Says which pass or step was written, and how to get the other one. Empty for a converted model.
+fn origin(exported: &Exported) -> String {
+    let Some(steps) = exported.steps else { return String::new() };
+    let written = match (exported.best_pass, exported.finished == Some(true)) {
+        (Some(pass), true) => format!("the job's best pass, {pass}, at step {steps}"),
+        (Some(pass), false) => {
+            format!("an unfinished job's best pass so far, {pass}, at step {steps}")
+        }
+        (None, true) => format!("the job's end at step {steps}"),
+        (None, false) => format!("step {steps} of an unfinished job"),
+    };
+    let other = match exported.other {
+        Some(OtherPass::Last { steps }) => format!("; --pass last gives its newest step, {steps}"),
+        Some(OtherPass::Best { best_pass, steps }) => {
+            format!("; --pass best gives its best pass, {best_pass}, at step {steps}")
+        }
+        None if exported.best_pass.is_some() => ", which is also its newest step".into(),
+        None => String::new(),
+    };
+    format!(", from {written}{other}")
 }

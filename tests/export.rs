@@ -148,6 +148,9 @@ fn a_damaged_checkpoint_is_rebuilt_from_parity_or_else_the_one_before_is_exporte
     let ending = workspace.run("export --save_dir job --output out.safetensors");
     assert_eq!(ending.json()["finished"], true);
     assert!(ending.log[0].ends_with("using parity"), "{:?}", ending.log);
+    let mut export = outrigger("export --save_dir job --output out.safetensors");
+    run(export.current_dir(&workspace.0).env("TMPDIR", "absent"))
+        .assert_failed(1, "set TMPDIR to a writable folder");
 
     for parity in workspace.names(&shard).into_iter().filter(|name| name.ends_with("parity")) {
         workspace.write(&format!("{shard}/{parity}"), "");
@@ -177,6 +180,8 @@ fn a_failed_export_says_why_and_keeps_the_earlier_file() {
         ("--model data.csv --output out.tar", "not a safetensors file"),
         ("--model job --save_dir job --output out.tar", "cannot be used with"),
         ("--output out.tar", "--save_dir"),
+        ("--save_dir job --pass best --output out.tar", "the job has no `keep_best`"),
+        ("--model job --pass last --output out.tar", "cannot be used with"),
     ] {
         workspace.run(&format!("export {flags}")).assert_failed(2, words);
     }

@@ -31,3 +31,8 @@ pub mod threads;
 
 pub use failure::{Failure, FailureKind, Origin};
 pub use process::Process;
+
+/// The table in which a job with `keep_best` stores its best pass's model file. Its rows are not the
+/// model's. The pservers' messages show the name, so it says which setting the table belongs to. No
+/// layer has the name, since a layer's name has no space.
+pub const BEST_MODEL_TABLE: &str = "best model of keep_best";

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use outrigger_cluster::Failure;
+use outrigger_cluster::{BEST_MODEL_TABLE, Failure};
 use outrigger_pserver::{CheckpointFollower, CheckpointListing, Error, LoadedCheckpoint};
 
 use crate::metrics::FollowMetrics;
@@ -20,7 +20,7 @@ const PAUSE_IN_STORE: Duration = Duration::from_millis(400);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 /// Otherwise they are opened again this much later, since other files may have taken their names.
 const RECHECK_AFTER: Duration = Duration::from_secs(30);
-/// The least time between two log lines about failures, and between two about new steps.
+/// The least time between two log lines about the same failure, and between two about new steps.
 const LOG_PERIOD: Duration = Duration::from_secs(60);
 
 /// Keeps the server's snapshot up to date with one job.
@@ -33,20 +33,22 @@ pub struct Follower {
     last_attempt: Option<(CheckpointListing, Instant)>,
     /// When the present run of failures began.
     failing_since: Option<Instant>,
-    last_warning: Option<Instant>,
+    warnings: WarningLimiter,
     last_step_line: Option<Instant>,
 }
 
 impl Follower {
     pub fn new(location: &Path, current: Arc<CurrentSnapshot>, metrics: FollowMetrics) -> Self {
+        let mut checkpoints = CheckpointFollower::new(location, ROW_MEMORY);
+        checkpoints.leave_out(BEST_MODEL_TABLE);
         Self {
             location: location.to_owned(),
-            checkpoints: CheckpointFollower::new(location, ROW_MEMORY),
+            checkpoints,
             current,
             metrics,
             last_attempt: None,
             failing_since: None,
-            last_warning: None,
+            warnings: WarningLimiter::default(),
             last_step_line: None,
         }
     }
@@ -114,13 +116,34 @@ impl Follower {
         if self.failing_since.get_or_insert_with(Instant::now).elapsed() < RETRY_AFTER {
             return;
         }
-        if is_due(&mut self.last_warning) {
+        if self.warnings.is_due(error.to_string(), Instant::now()) {
             match self.current.get().and_then(|snapshot| snapshot.step) {
                 Some(step) => tracing::warn!("still serving step {step}: {error}"),
                 None => tracing::warn!("not ready yet: {error}"),
             }
         }
         self.metrics.set_failing(true);
+    }
+}
+
+/// Decides which failures are logged.
+#[derive(Default)]
+struct WarningLimiter {
+    /// The last failure that was logged, and when.
+    last: Option<(String, Instant)>,
+}
+
+impl WarningLimiter {
+    /// Whether to log `failure` at `now`. If so, notes that it is logged. Even a new failure waits a
+    /// little, since an object store may word each of its refusals differently.
+    fn is_due(&mut self, failure: String, now: Instant) -> bool {
+        let is_due = self.last.as_ref().is_none_or(|(last, logged_at)| {
+            now - *logged_at >= if *last == failure { LOG_PERIOD } else { RETRY_AFTER }
+        });
+        if is_due {
+            self.last = Some((failure, now));
+        }
+        is_due
     }
 }
 
@@ -131,4 +154,19 @@ fn is_due(last: &mut Option<Instant>) -> bool {
         *last = Some(Instant::now());
     }
     is_due
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_failure_is_logged_soon_and_the_same_one_once_a_minute() {
+        let (mut warnings, start) = (WarningLimiter::default(), Instant::now());
+        let failures = [(0, "a"), (1, "b"), (2, "a"), (3, "b"), (62, "b"), (63, "b")];
+        let logged = failures.map(|(second, failure)| {
+            warnings.is_due(failure.into(), start + Duration::from_secs(second))
+        });
+        assert_eq!(logged, [true, false, false, true, false, true]);
+    }
 }

@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use outrigger_pserver::Checkpoint;
-use serde_json::Value;
+use outrigger_cluster::BEST_MODEL_TABLE;
+use outrigger_pserver::{Checkpoint, CheckpointFollower};
+use serde_json::{Value, json};
 
 use crate::job::{Job, Role::*, eventually};
 use crate::minio::Minio;
@@ -16,6 +17,9 @@ optimizer = { kind = "sgd", rate = 0.0005 }
 loss = { kind = "squared_error", input = "score" }
 layer = [{ name = "score", kind = "embedding", input = "categories", width = 1, init = "zeros" }]
 "#;
+const TRAIN: &str =
+    "train --config model.toml --train_data data.csv --test_data test.csv --batch_size 8";
+const EXPORT: &str = "export --save_dir output --output output/e.safetensors";
 
 /// A pass has 300 updates and three steps without samples, so every third checkpoint follows rank 0's
 /// decision.
@@ -61,8 +65,15 @@ fn the_last_pass_is_compared_too() {
         let mut job = new_job(&format!("--num_passes {passes}"));
         job.start_all();
         assert_second_pass_is_best(&job.finish(), 300 * passes);
-        run(&job, "export --save_dir output --output output/e.safetensors");
-        assert!(fs::read(job.output("e.safetensors")).unwrap() == job.model());
+        let (exported, model) = export(&job, "--pass best");
+        assert_eq!([&exported["best_pass"], &exported["steps"]], [2, 600]);
+        assert_eq!(exported.get("other").is_some(), passes == 3);
+        assert!(model == job.model());
+
+        let serve = job.outrigger("serve --model output --follow --port 0 --insecure");
+        job.start_command(Outsider, serve);
+        let log = eventually(|| Some(job.log(Outsider)).filter(|log| log.contains("serving step")));
+        assert_eq!(log.contains("its last pass; its best pass, 2,"), passes == 3, "{log}");
     }
 }
 
@@ -128,6 +139,9 @@ fn a_large_model_is_stored_whole_from_a_checkpoint_between_two_of_its_parts() {
     eventually(|| (checkpoint(0).exists() && checkpoint(1).exists()).then_some(()));
     let second_pass = fs::read(job.output("pass-00001/model.safetensors")).unwrap();
     job.kill(Rank(0));
+    // The stored file still has the first pass's last part.
+    let (exported, model) = export(&job, "");
+    assert!(exported["best_pass"] == 2 && model == second_pass, "{exported}");
     fs::remove_dir_all(job.output("trainer-0")).unwrap();
     job.start(Rank(0));
     job.wait_for("from step 608");
@@ -145,28 +159,103 @@ fn run(job: &Job, arguments: &str) -> (String, String) {
     (out, log)
 }
 
+/// Exports the job's checkpoints as `e.safetensors`, and returns the report and the file.
+#[track_caller]
+fn export(job: &Job, flags: &str) -> (Value, Vec<u8>) {
+    let (report, _) = run(job, &format!("{EXPORT} --json {flags}"));
+    (serde_json::from_str(&report).unwrap(), fs::read(job.output("e.safetensors")).unwrap())
+}
+
+/// Runs a command that must exit with `status`, and returns its stderr.
+#[track_caller]
+fn run_failing(job: &Job, arguments: &str, status: i32) -> String {
+    let output = job.outrigger(arguments).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(status), "{log}");
+    log
+}
+
+#[test]
+fn an_unfinished_job_exports_its_best_pass_so_far_or_its_newest_step() {
+    let mut job = new_job("--saving_period 1");
+    job.start_all();
+    job.wait_for_step(210);
+    let (_, log) = run(&job, EXPORT);
+    assert!(log.contains("before any pass was chosen as the best; exporting its newest"), "{log}");
+    let log = run_failing(&job, &format!("{EXPORT} --pass best"), 2);
+    assert!(log.contains("before any pass was chosen as the best; leave out --pass"), "{log}");
+
+    // The job halts in its third pass. The checkpoint of version 707 has 701 updates.
+    job.wait_for_step(720);
+    let checkpoint = |shard| job.shard_folder(shard).join("000000000707.checkpoint");
+    eventually(|| (checkpoint(0).exists() && checkpoint(1).exists()).then_some(()));
+    let (status, _) = run(&job, &format!("status --json --pservers {}", job.pservers()));
+    let shards = &serde_json::from_str::<Value>(&status).unwrap()["shards"];
+    let rows = |shard: usize| shards[shard]["rows"].as_u64().unwrap();
+    assert!(
+        rows(0) + rows(1) == 1 && shards[0]["rows_by_table"][BEST_MODEL_TABLE] == 1,
+        "{status}"
+    );
+    job.kill_remaining();
+
+    let second_pass = fs::read(job.output("pass-00001/model.safetensors")).unwrap();
+    let (exported, model) = export(&job, "");
+    assert_eq!([&exported["best_pass"], &exported["steps"]], [2, 600]);
+    assert_eq!(exported["other"], json!({"pass": "last", "steps": 701}));
+    assert!(exported["finished"] == false && model == second_pass);
+    let (exported, model) = export(&job, "--pass last");
+    assert_eq!(exported["other"], json!({"pass": "best", "best_pass": 2, "steps": 600}));
+    assert!(exported["steps"] == 701 && exported["best_pass"].is_null() && model != second_pass);
+}
+
+#[test]
+fn a_job_that_diverges_says_that_its_best_pass_can_be_exported() {
+    // Each step takes the weight 10% further from the label, so it overflows in the fourth pass.
+    let job = new_job("");
+    let changes = "--set optimizer.rate=1.05 --set training.patience=9 --saving_period 1";
+    let flags = "--num_passes 9 --saving_period_by_batches 500 --save_dir output";
+    let log = run_failing(&job, &format!("{TRAIN} {changes} {flags}"), 3);
+    assert!(
+        log.ends_with("export can still write the best pass that the checkpoints hold\n"),
+        "{log}"
+    );
+    let (said, _) = run(&job, EXPORT);
+    assert!(said.contains("best pass so far, 1, at step 300; --pass last gives"), "{said}");
+    let [exported, first_pass] = ["e.safetensors", "pass-00000/model.safetensors"]
+        .map(|it| fs::read(job.output(it)).unwrap());
+    assert!(exported == first_pass);
+
+    let log = run_failing(&job, &format!("{TRAIN} --set optimizer.rate=9 --save_dir early"), 3);
+    assert!(log.contains("is not finite") && !log.contains("export"), "{log}");
+}
+
 #[test]
 fn a_finished_job_exports_its_best_pass_and_says_that_it_continues_from_its_last() {
-    let mut job = new_job("");
-    let train =
-        "train --config model.toml --train_data data.csv --test_data test.csv --batch_size 8";
-    run(&job, &format!("{train} --num_passes 9 --save_dir output"));
-    let (exported, _) = run(&job, "export --save_dir output --output output/e.safetensors --json");
-    let exported: Value = serde_json::from_str(&exported).unwrap();
+    let job = new_job("");
+    run(&job, &format!("{TRAIN} --num_passes 9 --save_dir output"));
+    let (exported, model) = export(&job, "");
     assert_eq!([&exported["best_pass"], &exported["steps"]], [2, 600]);
-    assert!(fs::read(job.output("e.safetensors")).unwrap() == job.model());
+    assert!(model == job.model());
+    let (said, _) = run(&job, &format!("{EXPORT} --pass last"));
+    assert!(said.contains("end at step 1200; --pass best gives its best pass, 2,"), "{said}");
+    let (scores, _) = run(&job, "predict --model output/e.safetensors --data test.csv");
+    assert!(scores.starts_with("0.698") || scores.starts_with("0.699"), "{scores}");
 
-    let next = format!("{train} --num_passes 0 --save_dir next --init_model_path output");
+    let next = format!("{TRAIN} --num_passes 0 --save_dir next --init_model_path output");
     let (summary, log) = run(&job, &next);
-    assert!(log.contains("continues from its last pass, 4,") && log.contains("its best pass, 2,"));
+    assert!(
+        log.contains("continues from its last step, 1200,") && log.contains("its best pass, 2,")
+    );
     // After 1,200 steps the weight is 0.69899. A job without passes has no best pass.
     assert!(summary.contains("error 0.0396") && !summary.contains("Kept"), "{summary}");
     let checkpoint = Checkpoint::newest_in(&[job.data().with_file_name("next")]).unwrap();
     assert_eq!([0, 1].map(|table| checkpoint.row_count(table)), [1, 0]);
 
-    let serve = job.outrigger("serve --model output --follow --port 0 --insecure");
-    job.start_command(Outsider, serve);
-    eventually(|| job.log(Outsider).contains("the weights of its last pass").then_some(()));
+    let mut follower = CheckpointFollower::new(&job.output(""), 0);
+    follower.leave_out(BEST_MODEL_TABLE);
+    let loaded = follower.load_newer().unwrap().unwrap();
+    assert_eq!([0, 1].map(|table| loaded.stored_rows(table)), [1, 0]);
+    assert!(loaded.read_row(1, 0, &mut [0.0; 1024]).is_err());
 }
 
 #[test]

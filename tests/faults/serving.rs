@@ -268,6 +268,20 @@ fn it_follows_a_resized_job_to_its_end_and_never_another_run() {
 }
 
 #[test]
+fn a_second_copy_that_stands_in_for_a_shard_is_logged_once() {
+    let mut job = small_job();
+    job.start_all();
+    job.wait_for_step(50);
+    let server = Server::start(&job, &format!("--model {}", job.shard_folder(0).display()));
+    for step in [60, 140] {
+        job.wait_for_step(step + 30);
+        eventually(|| (server.metric("step")? >= step as f64).then_some(()));
+    }
+    let log = serve_log(&job);
+    assert_eq!(log.matches("found no folder of shard 1 of 2").count(), 1, "{log}");
+}
+
+#[test]
 fn it_follows_a_job_in_an_object_store_and_answers_while_the_store_is_down() {
     let Some(mut minio) = Minio::start() else { return };
     let mut job = new_job(MODEL);

@@ -30,6 +30,15 @@ pub(crate) struct BestPass {
     pub file_bytes: u64,
 }
 
+impl BestPass {
+    /// Whether a checkpoint with this many `updates` has gone beyond the pass. It then holds the pass's
+    /// whole model file. Otherwise its own weights are the pass's, and the file that it holds may be
+    /// outdated or half overwritten.
+    pub fn is_before(&self, updates: u64) -> bool {
+        self.step < updates
+    }
+}
+
 impl Criterion {
     /// Whether a model with this loss and this many classes has the metric.
     pub fn applies_to(self, loss: Loss, classes: usize) -> bool {

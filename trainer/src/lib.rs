@@ -52,7 +52,7 @@ pub use self::{
         Prediction, Predictions, Predictor, RecordOutput, ScoringOptions, TableOptions, Unseen,
     },
     trainer::{JobLocation, Prepared, Trainer, TrainingReport},
-    weights::{Export, ExportFormat, Exported, MissingParameter},
+    weights::{Export, ExportFormat, ExportPass, Exported, MissingParameter, OtherPass},
 };
 #[doc(hidden)]
 pub use self::{data::BadRecord, predict::RecordScorer, weights::ModelLocation};

@@ -31,6 +31,7 @@ pub(crate) const NUM_PASSES: Setting = Setting("num_passes");
 pub(crate) const NUM_WORKERS: Setting = Setting("num_workers");
 pub(crate) const NUMERIC: Setting = Setting("numeric");
 pub(crate) const OUTPUT: Setting = Setting("output");
+pub(crate) const PASS: Setting = Setting("pass");
 pub(crate) const RECALL_AT: Setting = Setting("recall_at");
 pub(crate) const SAVE_DIR: Setting = Setting("save_dir");
 pub(crate) const SCALING: Setting = Setting("scaling");

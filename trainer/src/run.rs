@@ -4,7 +4,7 @@ use std::fs;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::Path;
 
-use outrigger_pserver::{Client, Pool, Resume};
+use outrigger_pserver::{Client, FailureKind, Pool, Resume};
 
 use crate::batch_source::BatchSource;
 use crate::best_pass::BestPass;
@@ -112,6 +112,16 @@ fn would_recur(error: &Error) -> bool {
     )
 }
 
+/// Adds to the error of a job that has diverged that its best pass is not lost.
+fn mention_best_pass(mut error: Error) -> Error {
+    use outrigger_pserver::Error::Aborted;
+    if let Error::Pserver(Aborted { cause, kind: FailureKind::NonFinite, .. }) = &mut error {
+        cause
+            .push_str("; outrigger export can still write the best pass that the checkpoints hold");
+    }
+    error
+}
+
 /// Drives a rank that has joined its job through loading, training, testing and saving.
 struct JobRunner<'a> {
     trainer: &'a Trainer,
@@ -178,7 +188,10 @@ impl JobRunner<'_> {
             && self.take_steps_between_passes(&training, &mut states)?
             && states[0].passes_done() < settings.passes
         {
-            training.finish_pass(self.client, &mut self.engine, &mut states, self.observe)?;
+            let has_best = keeps_best && states[0].passes_done() > 0;
+            training
+                .finish_pass(self.client, &mut self.engine, &mut states, self.observe)
+                .map_err(|error| if has_best { mention_best_pass(error) } else { error })?;
             // Until this worker pushes again, a restart comes back to this point.
             let pass = states[0].passes_done();
             self.save_pass(pass)?;

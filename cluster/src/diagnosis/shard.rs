@@ -55,7 +55,8 @@ pub fn connected(status: &ShardStatus) -> usize {
     status.ranks.iter().filter(|rank| rank.presence == Presence::Connected).count()
 }
 
-/// The number of rows in all of the shard's sparse tables.
+/// The number of the model's rows in all of the shard's sparse tables.
 pub fn rows_of(status: &ShardStatus) -> u64 {
-    status.rows.iter().map(|(_, rows)| *rows).fold(0, u64::saturating_add)
+    let model_tables = status.rows.iter().filter(|(table, _)| table != crate::BEST_MODEL_TABLE);
+    model_tables.map(|(_, rows)| *rows).fold(0, u64::saturating_add)
 }

@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use outrigger_pserver::Job;
 use serde::{Deserialize, Serialize};
 
 use super::{Graph, ModelFile};
@@ -25,6 +26,12 @@ pub(crate) struct Description {
 impl Description {
     pub fn new(seed: u64, model: &ModelFile, encoding: Encoding) -> Self {
         Self { format: FORMAT, seed, model: model.keys.clone(), encoding }
+    }
+
+    /// Whether the job stores a description. A Python job does not, and another program that uses the
+    /// client directly may store anything in its place.
+    pub fn is_in(job: &Job) -> bool {
+        job.description.starts_with(b"{")
     }
 
     /// Parses and checks a stored description. `file` is where the JSON was found, for errors.

@@ -10,17 +10,18 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use outrigger_cluster::BEST_MODEL_TABLE;
 use outrigger_pserver::{Checkpoint, Client, Content, Init, Job, Optimizer, Shape, Table, Write};
 
 use super::output::OutputFile;
 use super::sources::{CheckpointSource, KeyOrder, LiveSource, WRONG_ROWS, WeightSource};
 use super::{SavedModel, save_with, verify, write_live};
+use crate::best_pass::BestPass;
 use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
 use crate::model::{Description, Graph};
+use crate::steps::RankState;
 
-/// The table's name. No layer has it, since a layer's name has no space.
-pub(super) const TABLE_NAME: &str = "best model";
 const ROW_LEN: usize = 1024;
 const ROW_BYTES: usize = ROW_LEN * size_of::<f32>();
 /// One step carries this much of the file. Checkpoints count those steps, so this must never change.
@@ -29,12 +30,22 @@ const PART_BYTES: usize = 1024 * ROW_BYTES;
 /// The table, which follows those of the model's parameters. No gradient ever reaches it.
 pub(crate) fn table() -> Table {
     let shape = Shape::Sparse { width: ROW_LEN as u32, rows: None };
-    Table::new(TABLE_NAME, shape, Init::Constant(0.0), Optimizer::Sgd { rate: 0.0 })
+    Table::new(BEST_MODEL_TABLE, shape, Init::Constant(0.0), Optimizer::Sgd { rate: 0.0 })
 }
 
 /// Whether the job has the table, as every job with `keep_best` does.
 pub(super) fn is_in(job: &Job) -> bool {
     job.tables.last() == Some(&table())
+}
+
+/// The best pass that a checkpoint of `job` knows of. `state` is rank 0's state in that checkpoint.
+pub(super) fn best_pass(job: &Job, state: &[u8]) -> Result<Option<BestPass>> {
+    if is_in(job) { Ok(RankState::decode(state)?.best) } else { Ok(None) }
+}
+
+/// As [`best_pass`], but only if the checkpoint's `updates` go beyond that pass.
+pub(super) fn earlier_best_pass(job: &Job, state: &[u8], updates: u64) -> Result<Option<BestPass>> {
+    Ok(best_pass(job, state)?.filter(|best| best.is_before(updates)))
 }
 
 /// A model file on its way to the shards, one part in each step.

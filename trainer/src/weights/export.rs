@@ -15,8 +15,7 @@ use crate::best_pass::BestPass;
 use crate::error::{Location, Result};
 use crate::folder;
 use crate::model::{Description, Graph, Parameter};
-use crate::option_names::SCALING;
-use crate::steps::RankState;
+use crate::option_names::{PASS, SCALING};
 
 /// The kinds of file that an [`Export`] writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -30,6 +29,33 @@ pub enum ExportFormat {
     Onnx,
 }
 
+/// Which weights an [`Export`] takes from a job's checkpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExportPass {
+    /// Those of the pass that `keep_best` has chosen so far.
+    Best,
+    /// Those of the newest step, which may be in the middle of a pass.
+    Last,
+}
+
+/// The weights that the checkpoints also hold, and that an [`Export`] did not take.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(tag = "pass", rename_all = "lowercase")]
+pub enum OtherPass {
+    /// The best pass, which is before the newest step.
+    Best {
+        /// The pass's number, from 1.
+        best_pass: u64,
+        /// The pass's last step.
+        steps: u64,
+    },
+    /// The newest step, which is after the best pass.
+    Last {
+        /// The step's number.
+        steps: u64,
+    },
+}
+
 /// A model that was opened from checkpoints or from a saved file, and can be written in any
 /// [`ExportFormat`].
 pub struct Export(ExportSource);
@@ -40,8 +66,10 @@ enum ExportSource {
         checkpoint: Checkpoint,
         description: Description,
         graph: Graph,
+        /// The job's best pass, whose weights may be those of the checkpoint.
+        best: Option<BestPass>,
     },
-    /// The last checkpoint of a job with `keep_best`, whose `best` pass was not its last.
+    /// The stored model of a `best` pass that lies before the checkpoint's step.
     EarlierPass {
         checkpoint: Checkpoint,
         graph: Graph,
@@ -64,15 +92,18 @@ pub struct Exported {
     pub steps: Option<u64>,
     /// Whether the job had finished. Only an export from checkpoints has it.
     pub finished: Option<bool>,
-    /// The pass that was exported, if a finished job had kept an earlier one than its last.
+    /// The number of the job's best pass, if the file has that pass's weights.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best_pass: Option<u64>,
+    /// What the other [`ExportPass`] gives, if that differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other: Option<OtherPass>,
 }
 
 impl Export {
     /// Takes the newest step that all shards hold intact in these directories. The job may be running.
-    /// Of a finished job with `keep_best`, this takes the model that the job kept.
-    pub fn from_checkpoints(directories: &[PathBuf]) -> Result<Self> {
+    /// Without a `pass`, this takes the best pass if that checkpoint has one, and otherwise the last.
+    pub fn from_checkpoints(directories: &[PathBuf], pass: Option<ExportPass>) -> Result<Self> {
         let checkpoint = Checkpoint::newest_in(directories)?;
         let (job, location) = (checkpoint.job(), &directories[0]);
         if checkpoint.updates() == 0 && !checkpoint.is_finished() {
@@ -81,17 +112,29 @@ impl Export {
                  wait for a later one, or use what the job started from",
             ));
         }
-        if job.description.is_empty() {
+        let best = best_model::best_pass(job, checkpoint.state(0))?;
+        if best.is_none() {
+            let reason = match best_model::is_in(job) {
+                true => "its newest checkpoint is from before any pass was chosen as the best",
+                false => "the job has no `keep_best`, and so no best pass",
+            };
+            if pass == Some(ExportPass::Best) {
+                return Err(Location::file(location)
+                    .refuse(format!("{reason}; leave out {PASS} to export its newest step")));
+            } else if pass.is_none() && best_model::is_in(job) {
+                tracing::warn!("{}: {reason}; exporting its newest step", Location::file(location));
+            }
+        }
+        if !Description::is_in(job) {
             return Ok(Self(ExportSource::Tables(checkpoint)));
         }
         let (description, graph) = super::followed::model_of(job, location)?;
-        if checkpoint.is_finished()
-            && best_model::is_in(job)
-            && let Some(best) = RankState::decode(checkpoint.state(0))?.earlier_best().cloned()
+        if pass != Some(ExportPass::Last)
+            && let Some(best) = best.clone().filter(|best| best.is_before(checkpoint.updates()))
         {
             return Ok(Self(ExportSource::EarlierPass { checkpoint, graph, best }));
         }
-        Ok(Self(ExportSource::Job { checkpoint, description, graph }))
+        Ok(Self(ExportSource::Job { checkpoint, description, graph, best }))
     }
 
     /// Takes a model that training saved, or its folder.
@@ -105,7 +148,7 @@ impl Export {
         let bytes = folder::replace(path, |file| {
             let output = OutputFile { file, path, stop };
             match &self.0 {
-                ExportSource::Job { checkpoint, description, graph } => {
+                ExportSource::Job { checkpoint, description, graph, .. } => {
                     let order = Contents::Model.key_order();
                     let mut source = CheckpointSource { checkpoint, order, output };
                     write_model(&mut source, description, graph, format, &output)
@@ -118,16 +161,37 @@ impl Export {
                 ExportSource::Tables(checkpoint) => write_tables(checkpoint, format, output),
             }
         })?;
-        let (steps, finished, best_pass) = match &self.0 {
-            ExportSource::Job { checkpoint, .. } | ExportSource::Tables(checkpoint) => {
-                (Some(checkpoint.updates()), Some(checkpoint.is_finished()), None)
-            }
-            ExportSource::EarlierPass { best, .. } => {
-                (Some(best.step), Some(true), Some(best.pass))
-            }
-            ExportSource::File(_) => (None, None, None),
+        Ok(self.describe(format, bytes))
+    }
+
+    /// Says which weights a file of this export has.
+    fn describe(&self, format: ExportFormat, bytes: u64) -> Exported {
+        let file =
+            Exported { format, bytes, steps: None, finished: None, best_pass: None, other: None };
+        let (checkpoint, best) = match &self.0 {
+            ExportSource::File(_) => return file,
+            ExportSource::Tables(checkpoint) => (checkpoint, None),
+            ExportSource::Job { checkpoint, best, .. } => (checkpoint, best.as_ref()),
+            ExportSource::EarlierPass { checkpoint, best, .. } => (checkpoint, Some(best)),
         };
-        Ok(Exported { format, bytes, steps, finished, best_pass })
+        let newest = checkpoint.updates();
+        let (steps, best_pass, other) = match best {
+            None => (newest, None, None),
+            Some(best) if !best.is_before(newest) => (newest, Some(best.pass), None),
+            Some(best) if matches!(self.0, ExportSource::EarlierPass { .. }) => {
+                (best.step, Some(best.pass), Some(OtherPass::Last { steps: newest }))
+            }
+            Some(best) => {
+                (newest, None, Some(OtherPass::Best { best_pass: best.pass, steps: best.step }))
+            }
+        };
+        Exported {
+            steps: Some(steps),
+            finished: Some(checkpoint.is_finished()),
+            best_pass,
+            other,
+            ..file
+        }
     }
 }
 

@@ -27,22 +27,27 @@ impl JobModel {
         location: &Path,
         previous: Option<&Self>,
     ) -> Result<Self> {
-        if checkpoint.is_finished() && best_model::is_in(checkpoint.job()) {
+        let job = checkpoint.job();
+        if checkpoint.is_finished()
+            && let Some(best) =
+                best_model::earlier_best_pass(job, checkpoint.state(0), checkpoint.updates())?
+        {
             tracing::warn!(
-                "the job has finished, and these are the weights of its last pass; the pass that \
-                 `keep_best` chose is in its {MODEL_NAME}, which outrigger export also writes"
+                "the job has finished, and these are the weights of its last pass; its best pass, \
+                 {}, is in its {MODEL_NAME}, which outrigger export also writes",
+                best.pass
             );
         }
-        if let Some(same) = previous.filter(|model| model.checkpoint.job() == checkpoint.job()) {
+        if let Some(same) = previous.filter(|model| model.checkpoint.job() == job) {
             let (description, graph) = (same.description.clone(), same.graph.clone());
             return Ok(Self { description, graph, checkpoint });
         }
-        if !checkpoint.job().description.starts_with(b"{") {
+        if !Description::is_in(job) {
             return Err(Location::file(location).refuse(
                 "it holds the checkpoints of a Python job, whose model is in its script; score there",
             ));
         }
-        let (description, graph) = model_of(checkpoint.job(), location)?;
+        let (description, graph) = model_of(job, location)?;
         Ok(Self { description: description.into(), graph: graph.into(), checkpoint })
     }
 }

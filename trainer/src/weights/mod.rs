@@ -31,7 +31,7 @@ use std::path::{Path, PathBuf};
 use outrigger_pserver::{Client, WarmStart};
 use tempfile::NamedTempFile;
 
-pub use self::export::{Export, ExportFormat, Exported};
+pub use self::export::{Export, ExportFormat, ExportPass, Exported, OtherPass};
 pub(crate) use self::followed::JobModel;
 use self::input::InputFile;
 use self::native::{Contents, Safetensors};

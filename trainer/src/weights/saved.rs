@@ -82,7 +82,7 @@ impl SavedModel {
 }
 
 fn why_checkpoints_are_no_model(folder: &Path) -> String {
-    if Job::stored_in(folder).is_some_and(|job| job.description.is_empty()) {
+    if Job::stored_in(folder).is_some_and(|job| !Description::is_in(&job)) {
         return "it holds the checkpoints of a Python job, whose model is in its script; score \
                 there, or write its tables to a file with outrigger export --save_dir"
             .into();

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use outrigger_cluster::BEST_MODEL_TABLE;
 use outrigger_pserver::{ColumnMap, Severity, WarmStart};
 
 use crate::error::{Error, Location, Result, quoted};
 use crate::model::{Description, Parameter};
-use crate::steps::RankState;
 use crate::weights::{MODEL_NAME, best_model};
 
 /// The checkpoints of an earlier job, opened as a starting model.
@@ -29,27 +29,30 @@ impl EarlierJob {
                     )),
                 _ => Error::from(error),
             })?;
-        let json = &checkpoints.job().description;
-        let description =
-            if json.starts_with(b"{") { Some(Description::parse(json, directory)?) } else { None };
+        let job = checkpoints.job();
+        let parse = || Description::parse(&job.description, directory);
+        let description = Description::is_in(job).then(parse).transpose()?;
         let mut shapes = Vec::new();
         if let Some(description) = &description {
             for parameter in description.graph(directory)?.parameters {
                 shapes.push((parameter.table.name, parameter.shape));
             }
         }
-        if description.is_some() && best_model::is_in(checkpoints.job()) {
-            checkpoints.leave_out(best_model::TABLE_NAME);
-            let state = RankState::decode(checkpoints.state(0))?;
-            if let Some(best) = state.earlier_best().filter(|_| checkpoints.is_finished()) {
-                tracing::warn!(
-                    "{} continues from its last pass, {}, since only that has the optimizers' state; \
-                     to start from the weights of its best pass, {}, name its {MODEL_NAME}",
-                    Location::file(directory),
-                    state.passes_done(),
-                    best.pass
-                );
-            }
+        let step = checkpoints.updates();
+        if let Some(best) = best_model::earlier_best_pass(job, checkpoints.state(0), step)? {
+            let file = match checkpoints.is_finished() {
+                true => format!("its {MODEL_NAME}"),
+                false => "the file that outrigger export makes of it".to_owned(),
+            };
+            tracing::warn!(
+                "{} continues from its last step, {step}, since only that has the optimizers' state; \
+                 to start from the weights of its best pass, {}, name {file}",
+                Location::file(directory),
+                best.pass
+            );
+        }
+        if best_model::is_in(job) {
+            checkpoints.leave_out(BEST_MODEL_TABLE);
         }
         Ok(Self { checkpoints, description, shapes })
     }
@@ -81,6 +84,6 @@ impl EarlierJob {
 
     pub fn names(&self) -> Vec<String> {
         let names = self.checkpoints.job().tables.iter().map(|table| table.name.clone());
-        names.filter(|name| name != best_model::TABLE_NAME).collect()
+        names.filter(|name| name != BEST_MODEL_TABLE).collect()
     }
 }
