@@ -243,9 +243,7 @@ fn a_finished_job_exports_its_best_pass_and_says_that_it_continues_from_its_last
 
     let next = format!("{TRAIN} --num_passes 0 --save_dir next --init_model_path output");
     let (summary, log) = run(&job, &next);
-    assert!(
-        log.contains("continues from its last step, 1200,") && log.contains("its best pass, 2,")
-    );
+    assert!(log.contains("continues from its last step,") && log.contains("its best pass, 2,"));
     // After 1,200 steps the weight is 0.69899. A job without passes has no best pass.
     assert!(summary.contains("error 0.0396") && !summary.contains("Kept"), "{summary}");
     let checkpoint = Checkpoint::newest_in(&[job.data().with_file_name("next")]).unwrap();

@@ -38,14 +38,14 @@ impl EarlierJob {
                 shapes.push((parameter.table.name, parameter.shape));
             }
         }
-        let step = checkpoints.updates();
-        if let Some(best) = best_model::earlier_best_pass(job, checkpoints.state(0), step)? {
+        let updates = checkpoints.updates();
+        if let Some(best) = best_model::earlier_best_pass(job, checkpoints.state(0), updates)? {
             let file = match checkpoints.is_finished() {
                 true => format!("its {MODEL_NAME}"),
                 false => "the file that outrigger export makes of it".to_owned(),
             };
             tracing::warn!(
-                "{} continues from its last step, {step}, since only that has the optimizers' state; \
+                "{} continues from its last step, since only that has the optimizers' state; \
                  to start from the weights of its best pass, {}, name {file}",
                 Location::file(directory),
                 best.pass
