@@ -24,7 +24,7 @@ TOLERANCE = 1e-5
 CHECKED_REQUESTS = 100
 # The records in a request, and the connections that send such requests. uvloop accepts one
 # connection in each turn of its loop. With many slow requests, that wait would become its p99.
-LOADS = ((1, 64), (100, 16))
+LOADS = ((1, 16), (1, 64), (100, 16))
 OURS, THEIRS = "outrigger serve", "ONNX Runtime"
 
 
