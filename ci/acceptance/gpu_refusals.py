@@ -92,7 +92,10 @@ def restarts(host: Host, cluster: Cluster) -> None:
     changed = "this trainer has so far computed with "
     override = {"NVIDIA_TF32_OVERRIDE": "0"}
     expect_error(restart(override), f"{changed}no NVIDIA_TF32_OVERRIDE, but .*--allow_other_gpus")
-    expect_error(restart({}, "--use_gpu=0"), r".*--use_gpu 1 with 1 GPU\(s\) .* this run has 0.*--allow_other")
+    expect_error(
+        restart({}, "--use_gpu=0"),
+        r".*--use_gpu 1 with 1 GPU\(s\) .* this run has 0.*--allow_other",
+    )
     if not host.has_gpu:
         expect_error(restart({"STAND_IN_SMS": "60"}), rf"{changed}GPUs 1 × .*132 SMs.*60 SMs")
         expect_error(restart({"STAND_IN_CUDNN_MINOR": "20"}), f"{changed}cuDNN 9.19.0.*9.20.0")
