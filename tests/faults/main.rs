@@ -265,8 +265,9 @@ fn a_finished_job_whose_last_checkpoint_is_damaged_finishes_again() {
         job::eventually(|| TcpStream::connect(job.address(shard)).ok());
     }
     job.start(Rank(0));
-    job.start(Rank(1));
+    // Whichever trainer comes first has the shard repaired, so a later one may find the job finished.
     job.wait_for("joining again");
+    job.start(Rank(1));
     job.finish();
     assert_same_bits(&job);
 }
