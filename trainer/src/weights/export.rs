@@ -64,7 +64,7 @@ pub struct Export(ExportSource);
 enum ExportSource {
     Job {
         checkpoint: Checkpoint,
-        description: Description,
+        description: Box<Description>,
         graph: Graph,
         /// The job's best pass, whose weights may be those of the checkpoint.
         best: Option<BestPass>,
@@ -134,7 +134,7 @@ impl Export {
         {
             return Ok(Self(ExportSource::EarlierPass { checkpoint, graph, best }));
         }
-        Ok(Self(ExportSource::Job { checkpoint, description, graph, best }))
+        Ok(Self(ExportSource::Job { checkpoint, description: description.into(), graph, best }))
     }
 
     /// Takes a model that training saved, or its folder.
