@@ -56,7 +56,8 @@ fn checkpoints_export_and_warm_start_to_the_saved_model() {
             let file = fs::read(release.path().join(name)).unwrap();
             file[8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize..].to_vec()
         };
-        run_in(&release, "export --save_dir job --output again.safetensors --json").json();
+        run_in(&release, "export --save_dir job --pass last --output again.safetensors --json")
+            .json();
         assert!(tensors("again.safetensors") == tensors("model.safetensors"));
 
         let flags = "--init_model_path job --num_passes 0 --save_dir next";
@@ -73,6 +74,10 @@ fn a_killed_job_resumes_and_counts_each_sample_once() {
         let report = resumed.json();
         assert_eq!([&report["steps"], &report["samples"]], [3000, 60_000]);
         assert_eq!(report["test"]["auc"], 1.0);
+        // A job with `keep_best` had reached that AUC before it was frozen.
+        let [best, kept] =
+            ["best.safetensors", "job/model.safetensors"].map(|name| release.path().join(name));
+        assert!(!best.exists() || fs::read(best).unwrap() == fs::read(kept).unwrap());
     }
 }
 
