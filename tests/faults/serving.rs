@@ -290,11 +290,16 @@ fn it_follows_a_job_in_an_object_store_and_answers_while_the_store_is_down() {
     let server = Server::start(&job, "--model s3://bucket/job");
     assert_eq!(server.status(READY), 503);
     job.start_all();
-    job.wait_for_step(30);
+    let mut reached = job.wait_for_step(30);
     let load = server.load();
-    for step in [170, 230] {
-        job.wait_for_step(step);
-        load.assert_equals_export(&job, "s3://bucket/job", step - 30);
+    let mut wanted = 100;
+    for _ in 0..2 {
+        // A checkpoint that comes during an upload is not uploaded, so the job must go on until one
+        // is served. The last one, at step 600, is always uploaded.
+        while reached < 600 && server.metric("step") < Some(wanted as f64) {
+            reached = job.wait_for_step(reached + 1);
+        }
+        wanted = 600.min(load.assert_equals_export(&job, "s3://bucket/job", wanted) + 1);
     }
     minio.kill();
     let answered = || server.metric("records_total").unwrap();
