@@ -154,8 +154,14 @@ impl Load {
             assert!(!self.thread.is_finished(), "a request failed");
             let newest = *self.answers.lock().unwrap().keys().next_back()?;
             (newest >= min_step).then_some(())?;
-            let export = format!("export --save_dir {location} --output step.safetensors");
-            let step = run_json(job, &export)["steps"].as_u64().unwrap();
+            let export = format!("export --save_dir {location} --output step.safetensors --json");
+            let output = job.outrigger(&export).output().unwrap();
+            let log = String::from_utf8_lossy(&output.stderr);
+            // Until the job halts, an upload may delete the version that is being exported.
+            (!log.contains("has no such object")).then_some(())?;
+            assert!(output.status.success(), "{log}");
+            let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+            let step = report["steps"].as_u64().unwrap();
             Some((step, self.answers.lock().unwrap().get(&step)?.clone()))
         });
         let predicted = run_json(job, "predict --model step.safetensors --data probes.csv");
