@@ -296,15 +296,19 @@ fn it_follows_a_job_in_an_object_store_and_answers_while_the_store_is_down() {
     let server = Server::start(&job, "--model s3://bucket/job");
     assert_eq!(server.status(READY), 503);
     job.start_all();
-    let mut reached = job.wait_for_step(30);
+    let mut reached = 0;
+    // A checkpoint that comes during an upload is not uploaded, so the job must go on until one is
+    // served. The last one, at step 600, is always uploaded.
+    let mut train_until_served = |job: &mut Job, step: u64| {
+        while reached < 600 && server.metric("step") < Some(step as f64) {
+            reached = job.wait_for_step(reached + 1);
+        }
+    };
+    train_until_served(&mut job, 1);
     let load = server.load();
     let mut wanted = 100;
     for _ in 0..2 {
-        // A checkpoint that comes during an upload is not uploaded, so the job must go on until one
-        // is served. The last one, at step 600, is always uploaded.
-        while reached < 600 && server.metric("step") < Some(wanted as f64) {
-            reached = job.wait_for_step(reached + 1);
-        }
+        train_until_served(&mut job, wanted);
         wanted = 600.min(load.assert_equals_export(&job, "s3://bucket/job", wanted) + 1);
     }
     minio.kill();
